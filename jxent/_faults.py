@@ -1,0 +1,57 @@
+"""Bad values: an error where they are concrete, a checkify report where they are traced."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import checkify
+
+from jxent._pytree import pytree, static
+
+checkify_reports = jax.make_user_context(default_value=True)
+"""``with checkify_reports(False):`` leaves the ``checkify`` reports out of traced losses.
+
+A report is a JAX effect. It adds no computation, but a jitted function with an effect is dispatched from Python
+and its export cannot be serialised. Bad values give NaN either way.
+"""
+
+
+class Check(NamedTuple):
+    """A rule on values. ``bad`` and ``value`` broadcast against the positions."""
+
+    bad: Array
+    value: Array
+    message: str  # Has one {} for the value.
+
+
+@pytree
+class Fault:
+    """The outcome of a check, small enough to leave a compiled function."""
+
+    found: Array
+    value: Array
+    message: str = static()
+
+
+def find(check: Check, counts: Array) -> Fault:
+    """Apply a check to the positions that count."""
+    bad = check.bad & counts
+    value = lax.stop_gradient(check.value)
+    if jnp.issubdtype(value.dtype, jnp.integer):
+        lowest = jnp.asarray(jnp.iinfo(value.dtype).min, value.dtype)
+        return Fault(bad.any(), jnp.where(bad, value, lowest).max(initial=lowest), check.message)
+    # XLA's CPU maximum can skip NaN, so NaN is what is left when nothing else was bad.
+    worst = jnp.where(bad, value, -jnp.inf).max(initial=-jnp.inf)
+    return Fault(bad.any(), jnp.where(worst == -jnp.inf, jnp.nan, worst), check.message)
+
+
+def report(faults: Sequence[Fault]) -> None:
+    """Raise for a concrete fault; leave a traced one for ``checkify``."""
+    for fault in faults:
+        if not isinstance(fault.found, jax.core.Tracer):
+            if fault.found:
+                raise ValueError(fault.message.format(fault.value))
+        elif checkify_reports.value:
+            checkify.debug_check(~fault.found, fault.message, fault.value)

@@ -1,0 +1,152 @@
+"""Statistics of the softmax of each row, with their hand-written gradient. Nothing here knows a loss.
+
+Each row has an *anchor*: its label, or its largest logit when there is no index label. The sum of exponentials
+leaves the anchor out and goes through ``log1p``, and the anchor's gradient is that sum's share rather than
+``p - 1``, so a confident row keeps its digits.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jxent import _sharding
+from jxent._classes import Classes, Term, gate, lift, step
+from jxent._derivatives import Arrays, given, with_pullback
+from jxent._scores import FAR, Scores
+
+
+def statistics(
+    logits: Array,
+    axis: int,
+    classes: Classes,
+    dtype: np.dtype,
+    *,
+    counts: Array,
+    forward_mode: bool,
+    index: Array | None = None,
+    rows: Array | None = None,
+    mass: Array | None = None,
+    class_weights: Array | None = None,
+    temperature: Array | None = None,
+    softcap: Array | None = None,
+    smoothed: bool = False,
+    extras: bool = False,
+) -> Arrays:
+    """Per-position statistics for labels given as ``index``, as ``rows`` that sum to ``mass``, or not at all.
+
+    - ``peak``, ``log_sum``, ``log_z``: the largest logit, and the log-sum-exp with and without the shift by it.
+    - ``nll``: ``-Σ q·log p``. With ``rows``, also ``nll_mass``, which is ``Σ q``.
+    - ``weighted`` and ``weighted_mass``: the same for ``class_weights·rows``.
+    - If ``smoothed``, ``uniform`` and ``uniform_mass``: the same for ``class_weights`` on the classes that are not
+      excluded, of which there are ``count``.
+    - If ``extras``: ``entropy`` and ``prediction``.
+
+    A row that is not finite gets a gradient of zero unless it ``counts``.
+    """
+    measure = functools.partial(_measure, classes, smoothed, extras)
+    pullback = functools.partial(_pullback, classes, smoothed)
+
+    def row_statistics(by_class: Arrays, position: Arrays, shared: Arrays) -> Arrays:
+        constant = lax.stop_gradient(by_class["logits"])
+        peak = classes.max(lambda: constant.astype(dtype))
+        result = {"peak": peak}
+        if extras or index is None:
+            result["prediction"] = classes.argmax(constant, peak)
+        row = by_class | position | shared | {"peak": peak}
+        row["anchor"] = result["prediction"] if index is None else position["index"]
+        split = ("logits", "rows", "class_weights")
+        result |= with_pullback(measure, pullback, _sharding.vary_alike(row, classes.names, split), forward_mode)
+        if rows is None:
+            result["nll"] = result["anchor_nll"]
+        return result | {"log_z": result["log_sum"] + Scores.of(row).offset()}
+
+    by_class, position = given(logits=logits, rows=rows), given(counts=counts, index=index, mass=mass)
+    shared = given(class_weights=class_weights, temperature=temperature, softcap=softcap)
+    return lift(row_statistics, axis, by_class, position, shared)
+
+
+def targets_of(row: Arrays, dtype: np.dtype, included: Term, smoothed: bool) -> dict[str, Term]:
+    """The weightings ``r`` of the classes for which ``-Σ r·log p`` is wanted."""
+    targets: dict[str, Term] = {}
+    if "rows" in row:
+        targets["nll"] = lambda: row["rows"].astype(dtype)
+        if "class_weights" in row:
+            targets["weighted"] = lambda: row["class_weights"] * targets["nll"]()
+    if smoothed:
+        targets["uniform"] = lambda: row.get("class_weights", 1) * included()
+    return targets
+
+
+def _measure(classes: Classes, smoothed: bool, extras: bool, row: Arrays) -> Arrays:
+    scores, dtype = Scores.of(row), row["peak"].dtype
+    off_anchor = classes.sum(classes.without(row["anchor"], lambda: jnp.exp(scores.shifted())))
+    anchor_score = scores.of_logit(classes.pick(scores.logits, row["anchor"], dtype))
+    rest = off_anchor + (jnp.exp(anchor_score) - 1)  # The sum of exponentials, less the peak's 1.
+    log_sum = jnp.log1p(rest)
+    result = {"log_sum": log_sum, "anchor_nll": log_sum - anchor_score, "miss": off_anchor / (1 + rest)}
+
+    def depth() -> Array:
+        if scores.softcap is None or "index" in row:
+            return -scores.shifted()
+        return -classes.without(row["anchor"], scores.shifted)()  # Exactly 0 at the peak, however the cap rounds.
+
+    def weighted_depth(name: str, target: Term) -> Array:
+        if name == "uniform":
+            return target() * jnp.minimum(depth(), FAR)
+        # An excluded class adds 0 without a label on it, and its full (maybe infinite) depth with one.
+        return target() * gate(depth(), step(jnp.maximum(scores.headroom(), target())))
+
+    for name, target in targets_of(row, dtype, scores.included, smoothed).items():
+        mass = row["mass"] if name == "nll" else classes.sum(target)
+        result[name + "_mass"] = mass
+        result[name] = mass * log_sum + classes.sum(functools.partial(weighted_depth, name, target))
+    if smoothed:
+        result["count"] = classes.sum(scores.included) if "class_weights" in row else result["uniform_mass"]
+    if extras:
+        expected_depth = classes.sum(lambda: jnp.exp(scores.shifted()) * jnp.minimum(depth(), FAR))
+        result["entropy"] = log_sum + expected_depth / (1 + rest)
+    return result
+
+
+def muted(statistic: Array, counts: Array) -> Array:
+    """A statistic with a class axis, made finite where it does not count: a zero cotangent removes no NaN."""
+    return jnp.where(counts | jnp.isfinite(statistic), statistic, 0)[None]
+
+
+def _pullback(classes: Classes, smoothed: bool, row: Arrays, stats: Arrays, cotangents: Arrays) -> Arrays:
+    stats = {name: muted(value, row["counts"]) for name, value in stats.items()}
+    cotangents = {name: value[None] for name, value in cotangents.items()}
+    scores = Scores.of(row)
+    weightings = {"class_weights": row["class_weights"]} if "class_weights" in row else {}
+    if "rows" in row:
+        rows = row["rows"].astype(scores.peak.dtype)
+        weightings["rows"] = jnp.where(jnp.isfinite(rows), rows, 0)
+
+    def evaluate_targets(weightings: Arrays) -> Arrays:
+        terms = targets_of(weightings, scores.peak.dtype, scores.included, smoothed)
+        return {name: term() for name, term in terms.items()}
+
+    targets, pull_targets = jax.vjp(evaluate_targets, weightings)
+
+    log_p = scores.finite() - stats["log_sum"]
+    p = jnp.exp(log_p)
+    is_anchor = classes.indices(p.ndim) == row["anchor"][None]
+    excess = jnp.where(is_anchor, -stats["miss"], p)  # p less the anchor's one-hot row
+
+    slopes = {"log_sum": p, "anchor_nll": excess}
+    for name, target in targets.items():
+        mass = stats[name + "_mass"]
+        slopes[name] = mass * excess + (jnp.where(is_anchor, mass, 0) - target)
+    if "miss" in cotangents:
+        slopes["miss"] = jnp.exp(-stats["anchor_nll"]) * excess
+    if "entropy" in cotangents:
+        slopes["entropy"] = -p * (log_p + stats["entropy"])
+    terms = [cotangents[name] * slope for name, slope in slopes.items() if name in cotangents]
+    gradients = scores.pull(classes, functools.reduce(jnp.add, terms)) if terms else {}
+
+    surprise = jnp.where(scores.logits == -jnp.inf, 0, -log_p)
+    on_targets = {name: cotangents.get(name, 0) * surprise + cotangents.get(name + "_mass", 0) for name in targets}
+    return gradients | pull_targets(on_targets)[0]
