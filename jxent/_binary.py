@@ -140,4 +140,4 @@ def _body(
     if positions.weighted:
         positions = positions.narrowed(jnp.isfinite(losses(lax.stop_gradient(predictions))))
     loss = positions.weigh(losses(positions.guard(predictions)))
-    return reduction.reduce(loss, positions.clean(positions.weights)), None, faults
+    return reduction.reduce(loss, positions), None, faults

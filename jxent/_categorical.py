@@ -139,7 +139,7 @@ def evaluate(
     return_aux: bool,
     forward_mode: bool,
 ) -> Arrays:
-    """The statistics of each position, with its weighted ``loss`` and its ``weight`` in the mean."""
+    """The statistics of each position, with its weighted ``loss``."""
     stats = _softmax.statistics(
         logits,
         axis,
@@ -156,9 +156,7 @@ def evaluate(
         smoothed=objective.smoothed,
         extras=return_aux,
     )
-    positions = positions.narrowed(lax.is_finite(stats["nll"]))
-    loss, weight = (part(stats, positions, labels.index) for part in (objective.loss, objective.weight))
-    return stats | {"loss": loss, "weight": weight}
+    return stats | {"loss": objective.loss(stats, positions.narrowed(lax.is_finite(stats["nll"])), labels.index)}
 
 
 def _body(
@@ -176,7 +174,9 @@ def _body(
     labels, present, check = _labels.read(given, logits.ndim, classes, axis, dtype, ignore_index)
     positions, faults = reduction.positions(present, [check, *objective.checks(reduction)])
     stats = evaluate(logits, axis, labels, positions, objective, return_aux, forward_mode)
-    loss = reduction.reduce(stats["loss"], stats["weight"])
+    positions = positions.narrowed(lax.is_finite(stats["nll"]))
+    weight = objective.weight(stats, positions, labels.index)
+    loss = reduction.reduce(stats["loss"], positions, weight)
     if not return_aux:
         return loss, None, faults
     if labels.index is not None:
@@ -188,4 +188,4 @@ def _body(
             lax.stop_gradient(given),
             stats["prediction"],
         )
-    return loss, make_aux(stats, positions, correct), faults
+    return loss, make_aux(stats, positions, weight, correct), faults

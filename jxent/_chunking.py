@@ -21,7 +21,7 @@ from jxent._projection import Head, Projection
 
 # Logits in a chunk, and the bounds on its positions. Each chunk reads and writes the kernel's whole gradient, so a
 # small one is bound by memory: below about 256 positions on a CPU, and some thousands on an accelerator.
-_CPU = (2**25, 256, 1024)
+_CPU = (2**25, 256, 512)
 _ACCELERATOR = (2**29, 2048, 16384)
 _LEAST_SPLIT = 256  # The quarters of a smaller chunk would save nothing.
 

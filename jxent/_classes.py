@@ -1,10 +1,6 @@
 """The class axis: lifting a row function over positions, and reducing a row on one device or several.
 
 A row function sees arrays with the classes on axis 0, and values of its position without that axis.
-
-XLA's CPU back end computes a sum without a temporary only if its terms are pure arithmetic, so the terms passed
-to ``Classes`` use ``step`` and ``gate`` where ``jnp.where`` would be natural. On that back end ``minimum`` and
-``maximum`` can also lose a NaN: a NaN must reach the sum through products and sums.
 """
 
 import dataclasses
@@ -16,22 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-Term = Callable[[], Array]
+from jxent._sums import SHORT, Term, max_rows, step, sum_rows
 
-_SHORT = 24  # Up to here, a loop over positions with the classes unrolled beats a vector loop over the classes.
 _EXACT = 2**24  # float32 holds every class index up to here.
-
-
-def step(value: Array) -> Array:
-    """1 where ``value`` is positive, else 0."""
-    return jnp.minimum(jnp.maximum(value, 0) * (1 / float(jnp.finfo(value.dtype).tiny)), 1)
-
-
-def gate(value: Array, is_open: Array) -> Array:
-    """A non-negative ``value`` where ``is_open`` is 1, and 0 where it is 0, even if ``value`` is infinite."""
-    return jnp.minimum(value, is_open / (1 - is_open))
 
 
 def headroom(logits: Array, stored_as: np.dtype) -> Array:
@@ -76,7 +60,7 @@ class Classes:
     def without(self, index: Array, term: Term) -> Term:
         """``term`` with 0 at the class ``index``."""
         indices = self.indices(index.ndim + 1)
-        if self.size <= _SHORT or self.count > _EXACT:
+        if self.size <= SHORT or self.count > _EXACT:
             return lambda: jnp.where(indices == index[None], 0, term())
         numbers, number = indices.astype(jnp.float32), index[None].astype(jnp.float32)
 
@@ -87,14 +71,14 @@ class Classes:
         return masked
 
     def sum(self, term: Term) -> Array:
-        return self.across(self._reduce(term, jnp.sum, 0.0, lambda a, b: lax.select(a != a, a, a + b)))
+        return self.across(sum_rows(term, self.size))
 
     def across(self, part: Array) -> Array:
         """The sum of each device's part."""
         return lax.psum(part, self.names) if self.names else part
 
     def max(self, term: Term) -> Array:
-        largest = self._reduce(term, jnp.max, -np.inf, lambda a, b: lax.select(a > b, a, b))
+        largest = max_rows(term, self.size)
         return lax.pmax(largest, self.names) if self.names else largest
 
     def min(self, term: Term) -> Array:
@@ -115,7 +99,7 @@ class Classes:
 
     def pick(self, row: Array, index: Array, dtype: np.dtype) -> Array:
         """The entry of ``row`` at the global class ``index``."""
-        if self.size <= _SHORT or jax.typeof(row).sharding.mesh.auto_axes:
+        if self.size <= SHORT or jax.typeof(row).sharding.mesh.auto_axes:
             # The compiler may have split the classes, and would collect them for a gather.
             return self.sum(lambda: jnp.where(self.indices(row.ndim) == index[None], row.astype(dtype), 0))
         return self.look_up(lambda local: jnp.take_along_axis(row, local[None], 0, mode="clip")[0], index).astype(dtype)
@@ -129,19 +113,3 @@ class Classes:
 
     def _first(self) -> Array | int:
         return lax.axis_index(self.names) * self.size if self.names else 0
-
-    def _reduce(self, term: Term, reduce: Callable[..., Array], start: float, combine: Callable[..., Array]) -> Array:
-        def plain() -> Array:
-            return reduce(term(), 0)
-
-        def unrolled() -> Array:
-            # XLA unrolls and fuses a reduction it does not recognise. It could not all-reduce one, though.
-            terms = term()
-            return lax.reduce(terms, np.array(start, terms.dtype), combine, (0,))
-
-        def isolated() -> Array:
-            # Inlined, two passes would share `logits - peak` through a temporary of the logits' size.
-            return set_xla_metadata(jax.jit(plain)(), inlineable="false")
-
-        on_cpu = unrolled if self.size <= _SHORT and jax.device_count() == 1 else isolated
-        return lax.platform_dependent(cpu=on_cpu, default=plain)

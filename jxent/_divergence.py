@@ -98,4 +98,4 @@ def _divergence(
 ) -> Result:
     positions, faults = reduction.positions(True, _inputs.option_checks(options))
     losses = evaluate(logits, target, axis, classes, positions, options, forward_mode)
-    return reduction.reduce(losses, positions.weights), None, faults
+    return reduction.reduce(losses, positions), None, faults

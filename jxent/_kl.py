@@ -7,17 +7,20 @@ error in either normaliser enters only squared.
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jxent import _sharding, _softmax
-from jxent._classes import Classes, gate, lift, step
+from jxent._classes import Classes, lift
 from jxent._derivatives import Arrays, given, with_pullback
 from jxent._scores import FAR, Scores
+from jxent._sums import gate, step
 
 _SIDES = ("", "target_")
+_NEAR = 0.5
 
 
 def divergence(
@@ -48,19 +51,18 @@ def divergence(
     return lift(row_divergence, axis, by_class, position, given(temperature=temperature))
 
 
-def _gap_difference(student: Scores, teacher: Scores) -> Array:
-    """The teacher's gaps below its peak, less the student's. +inf where the student excludes a class."""
+def _log_ratio(student: Scores, teacher: Scores, log_sums: Array, bound: Callable[[Array], Array]) -> Array:
+    """``d``, given the teacher's ``log_sum`` less the student's. ``bound`` deals with infinite differences."""
     # Close logits subtract exactly, so shift them first only if the rows lie at different offsets.
-    apart = jnp.abs(teacher.peak - student.peak) > 8
-    bases = [jnp.where(apart, side.peak, 0) for side in (student, teacher)]
-    between_peaks = jnp.where(apart, 0, teacher.peak - student.peak)
-    target = jnp.maximum(teacher.wide() - bases[1][None], float(jnp.finfo(teacher.peak.dtype).min))
-    return (target - (student.wide() - bases[0][None])) - between_peaks[None]
+    apart = (jnp.abs(teacher.peak - student.peak) > 8) | (jnp.abs(teacher.peak) > 1e8)
+    logits, target = (side.wide() - jnp.where(apart, side.peak, 0)[None] for side in (student, teacher))
+    between_peaks = jnp.where(apart | jnp.isnan(teacher.peak - student.peak), 0, teacher.peak - student.peak)
+    return student.cool(bound(jnp.maximum(target, -FAR) - logits)) - (student.cool(between_peaks)[None] + log_sums)
 
 
 def _series(d: Array) -> Array:
-    """``exp(-d) - 1 + d`` for ``|d| <= 1``, to the dtype's precision."""
-    order = 10 if d.dtype == np.float32 else 19
+    """``exp(-d) - 1 + d`` for ``|d| <= _NEAR``, to the dtype's precision."""
+    order = 7 if d.dtype == np.float32 else 15
     total = d * ((-1) ** order / math.factorial(order))
     for k in range(order - 1, 1, -1):
         total = (total + (-1) ** k / math.factorial(k)) * d
@@ -71,24 +73,29 @@ def _measure(classes: Classes, row: Arrays) -> Arrays:
     student, teacher = (Scores.of(row, side) for side in _SIDES)
     log_sum, target_log_sum = (row[side + "log_sum"][None] for side in _SIDES)
 
-    def term() -> Array:
-        p, q = jnp.exp(student.shifted() - log_sum), jnp.exp(teacher.shifted() - target_log_sum)
-        d = student.cool(_gap_difference(student, teacher)) - (target_log_sum - log_sum)
-        d = gate(jnp.maximum(d, -FAR), step(q))
-        far = step(jnp.abs(d) - 1)
-        return far * (p - q + q * d) + q * _series(jnp.minimum(d, 2) * (1 - far))
+    def parts() -> tuple[Array, Array, Array]:
+        d = _log_ratio(student, teacher, target_log_sum - log_sum, lambda difference: difference)
+        return jnp.exp(teacher.shifted() - target_log_sum), d, step(jnp.abs(d) - _NEAR)
 
-    return {"kl": classes.sum(term)}
+    # Two passes, because XLA's CPU back end would not fuse a term as long as both together.
+    def near() -> Array:
+        q, d, is_far = parts()
+        return q * _series(jnp.minimum(d, 1) * (1 - is_far))
+
+    def far() -> Array:
+        q, d, is_far = parts()
+        return is_far * (jnp.exp(student.shifted() - log_sum) + q * (gate(d, step(q)) - 1))
+
+    return {"kl": classes.sum(near) + classes.sum(far)}
 
 
 def _pullback(classes: Classes, row: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
     student, teacher = (Scores.of(row, side) for side in _SIDES)
     log_sum, target_log_sum = (_softmax.muted(row[side + "log_sum"], row["counts"]) for side in _SIDES)
     p, q = jnp.exp(student.finite() - log_sum), jnp.exp(teacher.finite() - target_log_sum)
-    difference = _gap_difference(student, teacher)
     # Out there q is 0 or the divergence infinite, so any finite value will do.
-    d = student.cool(jnp.where(jnp.abs(difference) < FAR, difference, FAR)) - (target_log_sum - log_sum)
-    near = jnp.abs(d) <= 1
+    d = _log_ratio(student, teacher, target_log_sum - log_sum, lambda x: jnp.where(jnp.abs(x) < FAR, x, FAR))
+    near = jnp.abs(d) <= _NEAR
     small = jnp.where(near, d, 0)
     cotangent = cotangents["kl"][None]
     own = student.pull(classes, cotangent * jnp.where(near, q * (_series(small) - small), p - q))

@@ -200,9 +200,9 @@ def _cross_entropy(
     positions = _with_sound_hidden(positions, head)
     stats = layout.run(walk, Operands((head,), (Labels(index), positions), objective), positions.keep)
     # Outside the walk, because as one of its outputs the mean's denominator would cost the fourth matmul.
-    stats["weight"] = objective.weight({}, positions, index)
-    aux = make_aux(stats, positions, stats["prediction"] == index) if "prediction" in stats else None
-    return reduction.reduce(stats["loss"], stats["weight"]), aux, faults
+    weight = objective.weight({}, positions, index)
+    aux = make_aux(stats, positions, weight, stats["prediction"] == index) if "prediction" in stats else None
+    return reduction.reduce(stats["loss"], positions, weight), aux, faults
 
 
 def _kl_divergence(
@@ -211,4 +211,4 @@ def _kl_divergence(
     positions, faults = reduction.positions(True, _inputs.option_checks(options))
     positions = _with_sound_hidden(positions, head, target)
     losses = layout.run(walk, Operands((head, target), positions, options), positions.keep)["loss"]
-    return reduction.reduce(losses, positions.clean(positions.weights)), None, faults
+    return reduction.reduce(losses, positions), None, faults

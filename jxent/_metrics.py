@@ -39,14 +39,15 @@ class Aux(NamedTuple):
     correct: Array
 
 
-def make_aux(stats: Arrays, positions: Positions, correct: Array) -> Aux:
+def make_aux(stats: Arrays, positions: Positions, weight: Array | None, correct: Array) -> Aux:
     positions = positions.narrowed(jnp.isfinite(stats["nll"]))
     nll, log_z, entropy = positions.clean((stats["nll"], stats["log_z"], stats["entropy"]))
     predicted = positions.keep & ~jnp.isnan(log_z)
     prediction = jnp.where(predicted, stats["prediction"], -1)
     correct &= predicted & ~positions.bad
     sample_weight = positions.clean(positions.weights)
-    return Aux(nll * positions.poison(), stats["weight"], sample_weight, log_z, entropy, prediction, correct)
+    weight = sample_weight if weight is None else weight
+    return Aux(nll * positions.poison(), weight, sample_weight, log_z, entropy, prediction, correct)
 
 
 @pytree

@@ -1,8 +1,13 @@
 """From per-position statistics to losses. Smoothing, class weights, focal loss and z-loss are all here."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jxent import _inputs
 from jxent._classes import Classes
@@ -13,9 +18,21 @@ from jxent._pytree import pytree, static
 from jxent._reduction import Positions, Reduction
 
 
+@jax.custom_jvp
 def times(factor: Array, value: Array) -> Array:
     """A product in which 0·inf is 0, as in 0·log 0."""
     return factor * jnp.where((factor == 0) & jnp.isinf(value), 0, value)
+
+
+def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    # By hand, so that the gradient of a loss does not need the loss itself, which would be kept in a temporary.
+    factor, value = primals
+    slopes = (jnp.where(jnp.isinf(value), 0, value), factor)
+    terms = [t * slope for t, slope in zip(tangents, slopes, strict=True) if not isinstance(t, SymbolicZero)]
+    return times(factor, value), functools.reduce(jnp.add, terms)
+
+
+times.defjvp(_times_jvp, symbolic_zeros=True)
 
 
 def _focal(miss: Array, loss: Array, gamma: Array) -> Array:
@@ -59,12 +76,14 @@ class Objective:
             checks += reduction.weight_checks("class_weights", self.classes.lowest(self.class_weights))
         return checks
 
-    def weight(self, stats: Arrays, positions: Positions, index: Array | None) -> Array:
-        """Each position's weight in the mean. ``index`` is None for label rows, and only those need ``stats``."""
+    def weight(self, stats: Arrays, positions: Positions, index: Array | None) -> Array | None:
+        """Each position's weight in the mean, if class weights change it. Only label rows need ``stats``."""
+        if self.class_weights is None:
+            return None
         return positions.weigh(self._class_weight(positions.clean(stats), positions, index))
 
     def loss(self, stats: Arrays, positions: Positions, index: Array | None) -> Array:
-        """Each position's weighted loss."""
+        """Each position's weighted loss. ``index`` is None for label rows."""
         stats, options = positions.clean(stats), self.options
         class_weight = self._class_weight(stats, positions, index)
         loss = stats["nll"]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jxent import _inputs, _labels, _surprise
-from jxent._classes import Classes, headroom, lift, step
+from jxent._classes import Classes, headroom, lift
 from jxent._derivatives import Arrays, given
 from jxent._dispatch import Result, run
 from jxent._faults import Check
@@ -15,6 +15,7 @@ from jxent._inputs import ArrayLike, AxisName, Scalar
 from jxent._objective import Objective
 from jxent._reduction import Mode, Reduction
 from jxent._softmax import targets_of
+from jxent._sums import step
 
 
 def nll_loss(
@@ -151,8 +152,8 @@ def _body(
         None if labels.rows is None else jnp.where(jnp.expand_dims(positions.keep, axis), labels.rows.astype(dtype), 0)
     )
     stats = statistics(positions.guard(predictions, axis), rows)
-    loss, weight = (part(stats, positions, labels.index) for part in (objective.loss, objective.weight))
-    return reduction.reduce(loss, weight), None, faults
+    loss, weight = objective.loss(stats, positions, labels.index), objective.weight(stats, positions, labels.index)
+    return reduction.reduce(loss, positions, weight), None, faults
 
 
 def _outside_unit_range(classes: Classes, probs: Array) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jxent import _inputs
 from jxent._faults import Check, Fault, find
 from jxent._inputs import ArrayLike, AxisName, Options, Scalar, Shape
 from jxent._pytree import pytree, static
+from jxent._sums import count
 
 Mode: TypeAlias = Literal["mean", "sum", "none"]
 T = TypeVar("T")
@@ -114,17 +115,23 @@ class Reduction:
         positions = dataclasses.replace(positions, weights=positions.clean(weights))
         return positions, [find(check, counts) for check in checks]
 
-    def reduce(self, losses: Array, weights: Array) -> Array:
-        """Reduce weighted losses. For a scalar result, ``losses`` may be partial sums."""
+    def reduce(self, losses: Array, positions: Positions, weights: Array | None = None) -> Array:
+        """Reduce weighted losses, or partial sums of them. ``weights`` replace those of ``positions`` in the mean."""
         if self.mode == "none":
             return losses
+        total = self._across(losses.sum())
         if self.mode == "sum":
-            return self._total(losses)
-        denominator = self._total(weights) if self.divides_by_weight else self.options["normalizer"]
-        return self._total(losses) / jnp.where(denominator == 0, jnp.inf, denominator)
+            return total
+        if not self.divides_by_weight:
+            denominator = self.options["normalizer"]
+        elif weights is None and not positions.weighted:
+            denominator = self._across(count(positions.keep, self.dtype))
+        else:
+            denominator = self._across((positions.clean(positions.weights) if weights is None else weights).sum())
+        return total / jnp.where(denominator == 0, jnp.inf, denominator)
 
-    def _total(self, values: Array) -> Array:
-        return lax.psum(values.sum(), self.axis_names) if self.axis_names else values.sum()
+    def _across(self, part: Array) -> Array:
+        return lax.psum(part, self.axis_names) if self.axis_names else part
 
 
 _CANCELS = (

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jxent._classes import Classes, headroom, step
+from jxent._classes import Classes, headroom
 from jxent._derivatives import Arrays
+from jxent._sums import step
 
 FAR = 1e30  # Infinitely far for exp, yet 0 * FAR is 0.
 

@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from jxent import _sharding
-from jxent._classes import Classes, Term, gate, lift, step
+from jxent._classes import Classes, lift
 from jxent._derivatives import Arrays, given, with_pullback
 from jxent._scores import FAR, Scores
+from jxent._sums import Term, gate, step
 
 
 def statistics(
