@@ -23,7 +23,7 @@ class Check(NamedTuple):
 
     bad: Array
     value: Array
-    message: str  # Has one {} for the value.
+    message: str | None  # Has one {} for the value. Without a message, the result is NaN but no error.
 
 
 @pytree
@@ -35,16 +35,18 @@ class Fault:
     message: str = static()
 
 
-def find(check: Check, counts: Array) -> Fault:
-    """Apply a check to the positions that count."""
-    bad = check.bad & counts
-    value = lax.stop_gradient(check.value)
+def find(checks: Sequence[Check], counts: Array) -> list[Fault]:
+    """Apply checks to the positions that count."""
+    return [_fault(bad & counts, lax.stop_gradient(value), message) for bad, value, message in checks if message]
+
+
+def _fault(bad: Array, value: Array, message: str) -> Fault:
     if jnp.issubdtype(value.dtype, jnp.integer):
         lowest = jnp.asarray(jnp.iinfo(value.dtype).min, value.dtype)
-        return Fault(bad.any(), jnp.where(bad, value, lowest).max(initial=lowest), check.message)
+        return Fault(bad.any(), jnp.where(bad, value, lowest).max(initial=lowest), message)
     # XLA's CPU maximum can skip NaN, so NaN is what is left when nothing else was bad.
     worst = jnp.where(bad, value, -jnp.inf).max(initial=-jnp.inf)
-    return Fault(bad.any(), jnp.where(worst == -jnp.inf, jnp.nan, worst), check.message)
+    return Fault(bad.any(), jnp.where(worst == -jnp.inf, jnp.nan, worst), message)
 
 
 def report(faults: Sequence[Fault]) -> None:

@@ -57,7 +57,7 @@ def _log_ratio(student: Scores, teacher: Scores, log_sums: Array, bound: Callabl
     apart = (jnp.abs(teacher.peak - student.peak) > 8) | (jnp.abs(teacher.peak) > 1e8)
     logits, target = (side.wide() - jnp.where(apart, side.peak, 0)[None] for side in (student, teacher))
     between_peaks = jnp.where(apart | jnp.isnan(teacher.peak - student.peak), 0, teacher.peak - student.peak)
-    return student.cool(bound(jnp.maximum(target, -FAR) - logits)) - (student.cool(between_peaks)[None] + log_sums)
+    return student.cool(bound(jnp.maximum(target, -FAR) - logits) - between_peaks[None]) - log_sums
 
 
 def _series(d: Array) -> Array:

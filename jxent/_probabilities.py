@@ -121,7 +121,7 @@ def _body(
         excess, worst = lift(functools.partial(_outside_unit_range, classes), axis, lax.stop_gradient(predictions))
         message = "probs must be between 0 and 1, got {}. For logits use jxent.sparse_cross_entropy or cross_entropy."
         checks.append(Check(excess > 0, worst, message))
-        predictions *= jnp.expand_dims(jnp.where(jnp.isnan(excess), excess, 1), axis)
+        checks.append(Check(jnp.isnan(excess), excess, None))
     positions, faults = reduction.positions(present, checks)
 
     def row_statistics(by_class: Arrays, position: Arrays, shared: Arrays) -> Arrays:

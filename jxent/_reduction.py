@@ -113,7 +113,7 @@ class Reduction:
         bad = functools.reduce(jnp.logical_or, (check.bad for check in checks), jnp.zeros(self.shape, bool))
         positions = Positions(keep, counts, bad & counts, weights, self.weights is not None).narrowed(~bad)
         positions = dataclasses.replace(positions, weights=positions.clean(weights))
-        return positions, [find(check, counts) for check in checks]
+        return positions, find(checks, counts)
 
     def reduce(self, losses: Array, positions: Positions, weights: Array | None = None) -> Array:
         """Reduce weighted losses, or partial sums of them. ``weights`` replace those of ``positions`` in the mean."""

@@ -1,0 +1,55 @@
+"""Every loss as ``loss(predictions, labels, **options)`` on the same positions, for the tests they all share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import jxent
+from tests import reference
+from tests.reference import indices, normal, uniform
+
+POSITIONS = (4, 5)
+KERNEL, TARGET_KERNEL = normal(1, 3, 7), normal(2, 2, 7)
+
+
+class Loss(NamedTuple):
+    function: Callable
+    definition: Callable
+    predictions: np.ndarray
+    labels: np.ndarray
+    bad_label: float | None = None
+
+
+def _kl(module):
+    return lambda x, target, **options: module.kl_divergence(x, target_logits=target, **options)
+
+
+def _linear(module, **fixed):
+    return lambda x, y, **options: module.linear_cross_entropy(x, KERNEL, y, **fixed, **options)
+
+
+def _linear_kl(module, **fixed):
+    return lambda x, target, **options: module.linear_kl_divergence(
+        x, KERNEL, target_hidden=target, target_kernel=TARGET_KERNEL, **fixed, **options
+    )
+
+
+_LOGITS, _INDEX, _ROWS = normal(3, *POSITIONS, 7), indices(4, 7, *POSITIONS), uniform(5, *POSITIONS, 7)
+_PROBS, _TARGETS = uniform(6, *POSITIONS, 7, low=0.05, high=0.95), uniform(7, *POSITIONS, low=0.1, high=0.9)
+_HIDDEN = normal(8, *POSITIONS, 3)
+
+LOSSES = {
+    "sparse": Loss(jxent.sparse_cross_entropy, reference.cross_entropy, _LOGITS, _INDEX, 7),
+    "rows": Loss(jxent.cross_entropy, reference.cross_entropy, _LOGITS, _ROWS, -0.5),
+    "linear": Loss(_linear(jxent, chunk_size=6), _linear(reference), _HIDDEN, _INDEX, -1),
+    "binary": Loss(jxent.binary_cross_entropy, reference.binary_cross_entropy, _LOGITS[..., 0], _TARGETS, 1.5),
+    "binary_log": Loss(jxent.binary_log_loss, reference.binary_log_loss, _PROBS[..., 0], _TARGETS, -1),
+    "nll": Loss(jxent.nll_loss, reference.nll_loss, np.log(_PROBS), _INDEX, 7),
+    "log_rows": Loss(jxent.log_loss, reference.log_loss, _PROBS, _ROWS, -0.5),
+    "kl": Loss(_kl(jxent), _kl(reference), _LOGITS, _ROWS),
+    "linear_kl": Loss(_linear_kl(jxent, chunk_size=6), _linear_kl(reference), _HIDDEN, normal(9, *POSITIONS, 2)),
+}
+
+every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)

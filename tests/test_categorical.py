@@ -1,0 +1,168 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.test_util import check_grads
+
+import jxent
+from tests import reference
+from tests.reference import assert_close, assert_matches, in_float64, indices, lenient, normal, uniform
+
+OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "temperature": 1.7, "softcap": 4.0}
+
+
+@st.composite
+def problems(draw):
+    positions = tuple(draw(st.lists(st.integers(1, 5), max_size=3)))
+    axis, classes = draw(st.integers(0, len(positions))), draw(st.sampled_from([2, 7, 22, 23, 123]))
+    shape = (*positions[:axis], classes, *positions[axis:])
+    available = OPTIONS | {"class_weights": uniform(1, classes), "weights": uniform(2, *positions)}
+    names = draw(st.sets(st.sampled_from(sorted(available))))
+    inputs = {"logits": normal(0, *shape, scale=2)} | {name: np.float32(available[name]) for name in names}
+    return inputs, positions, {"axis": axis, "reduction": draw(st.sampled_from(["sum", "none"]))}
+
+
+@given(problems(), st.booleans())
+def test_sparse_matches_the_definition(problem, focal):
+    inputs, positions, fixed = problem
+    labels = indices(3, inputs["logits"].shape[fixed["axis"]], *positions, ignored=0.2)
+    inputs |= {"focal_gamma": np.float32(1.5)} if focal else {}
+    functions = (jxent.sparse_cross_entropy, reference.cross_entropy)
+    assert_matches(*(functools.partial(f, labels=labels, **fixed) for f in functions), inputs)
+
+
+@given(problems())
+def test_rows_match_the_definition(problem):
+    inputs, _, fixed = problem
+    inputs["labels"] = uniform(3, *inputs["logits"].shape)
+    assert_matches(*(functools.partial(f, **fixed) for f in (jxent.cross_entropy, reference.cross_entropy)), inputs)
+
+
+@pytest.mark.parametrize("classes", [5, 123])
+def test_one_hot_rows_equal_their_indices(classes):
+    labels = indices(1, classes, 3, 7, ignored=0.3)
+    inputs = {"logits": normal(0, 3, 7, classes), "class_weights": uniform(2, classes), "weights": uniform(3, 3, 7)}
+    inputs |= jax.tree.map(np.float32, OPTIONS)
+
+    def result(function, labels):
+        return jax.jit(jax.value_and_grad(lambda x: function(labels=labels, return_aux=True, **x), has_aux=True))(
+            inputs
+        )
+
+    one_hot = labels[..., None] == np.arange(classes)
+    assert_close(result(jxent.cross_entropy, one_hot), result(jxent.sparse_cross_entropy, labels))
+
+
+def test_agrees_with_optax():
+    logits, labels, rows = normal(0, 507, 123), indices(1, 123, 507), uniform(2, 507, 123, low=0, high=0.02)
+    for ours, theirs, y in [
+        (jxent.sparse_cross_entropy, optax.softmax_cross_entropy_with_integer_labels, labels),
+        (jxent.cross_entropy, optax.softmax_cross_entropy, rows),
+        (jxent.binary_cross_entropy, optax.sigmoid_binary_cross_entropy, rows),
+    ]:
+        with lenient():
+            expected = jax.jit(jax.value_and_grad(lambda x, y, f=theirs: f(x, y).mean()))(logits, y)
+        assert_close(jax.value_and_grad(ours)(logits, y), expected)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_derivatives_to_second_order_for_every_input(one_hot):
+    def loss(logits, rows, class_weights, weights, options):
+        function = jxent.cross_entropy if one_hot else functools.partial(jxent.sparse_cross_entropy, focal_gamma=2.0)
+        labels = rows if one_hot else indices(1, 4, 3)
+        value, aux = function(logits, labels, class_weights=class_weights, weights=weights, return_aux=True, **options)
+        return value + (aux.entropy + 2 * aux.log_z + 3 * aux.nll).sum()
+
+    with jax.enable_x64():
+        inputs = (normal(0, 3, 4), uniform(2, 3, 4), uniform(3, 4), uniform(4, 3), OPTIONS)
+        check_grads(jax.jit(loss), jax.tree.map(jnp.float64, inputs), order=2, modes=["rev"])
+
+
+@pytest.mark.parametrize(("classes", "axis"), [(5, 1), (123, 2), (123, 0)])
+def test_aux(classes, axis):
+    logits, labels = normal(0, 6, 5, classes).round(), indices(1, classes, 6, 5, ignored=0.3)  # Rounded, for ties.
+    weights, class_weights, keep = uniform(2, 6, 5), uniform(3, classes), labels >= 0
+    options = {"axis": axis, "temperature": 2.0}
+
+    def ours(x):
+        return jxent.sparse_cross_entropy(
+            x, labels, weights=weights, class_weights=class_weights, label_smoothing=0.1, return_aux=True, **options
+        )[1]
+
+    def fields(x):
+        log_z = jax.nn.logsumexp(x / 2, axis)
+        nll = reference.cross_entropy(x, labels, reduction="none", **options)
+        return jnp.stack([nll, log_z, reference.entropy(x, **options)]) * keep
+
+    def our_fields(x):
+        aux = ours(x)
+        return jnp.stack([aux.nll, aux.log_z, aux.entropy])
+
+    x = np.moveaxis(logits, -1, axis)
+    assert_matches(our_fields, fields, {"x": x})
+    aux = ours(x)
+    assert_close((aux.weight, aux.sample_weight), (keep * weights * class_weights[labels * keep], keep * weights))
+    np.testing.assert_array_equal(aux.prediction, np.where(keep, logits.argmax(-1), -1))
+    np.testing.assert_array_equal(aux.correct, logits.argmax(-1) == labels)
+
+
+def test_a_row_is_correct_on_any_of_its_largest_values():
+    rows = [[0.4, 0.4, 0.2], [0.5, 0.4, 0.1], [0, 0, 0]]
+    _, aux = jxent.cross_entropy([[0, 1, 0]] * 3, rows, return_aux=True)
+    assert aux.correct.tolist() == [True, False, False]
+
+
+def test_metrics_of_unequal_batches_add_up():
+    logits, labels, weights = normal(0, 11, 4), indices(1, 4, 11, ignored=0.2), uniform(2, 11)
+
+    @jax.jit
+    def add(total, logits, labels, weights):
+        _, aux = jxent.sparse_cross_entropy(
+            logits, labels, weights=weights, class_weights=[1, 2, 3, 4], return_aux=True
+        )
+        return total + jxent.Metrics.from_aux(aux)
+
+    total = jxent.Metrics.zero()
+    assert (total.nll, total.accuracy, total.perplexity) == (0, 0, 1)
+    for part in (slice(3), slice(3, None)):
+        total = add(total, logits[part], labels[part], weights[part])
+    nll = in_float64(functools.partial(reference.cross_entropy, weights=weights), logits, labels)
+    weight = weights[labels >= 0].sum()
+    assert_close(
+        (total.nll, total.bits, total.perplexity, total.accuracy, total.total_weight),
+        (nll, nll / np.log(2), np.exp(nll), weights[logits.argmax(1) == labels].sum() / weight, weight),
+    )
+
+
+def test_a_large_mean_counts_its_positions():
+    logits, labels = normal(0, 2**17 + 1, 2), indices(1, 2, 2**17 + 1, ignored=0.4)
+    assert_close(jxent.sparse_cross_entropy(logits, labels), in_float64(reference.cross_entropy, logits, labels))
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
+    def test_worked_example(self):
+        logits = np.float32([[2, 3, 4]])
+        for function, labels in [(jxent.sparse_cross_entropy, [1]), (jxent.cross_entropy, [[0, 1, 0]])]:
+            np.testing.assert_allclose(self.variant(function)(logits, np.array(labels)), 1.4076059644, rtol=1e-6)
+
+
+def test_schedules_and_masks_do_not_retrace():
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def loss(labels, options):
+        return jxent.sparse_cross_entropy(normal(0, 4, 3), labels, **options)
+
+    for seed, value in enumerate([0.0, 0.1, 1.0]):
+        options = {"label_smoothing": value, "z_loss": value, "temperature": 1 + value}
+        labels = indices(seed, 3, 4, ignored=0.3)
+        expected = in_float64(
+            lambda x, y, options: reference.cross_entropy(x, y, **options), normal(0, 4, 3), labels, options
+        )
+        assert_close(loss(labels, options), expected)

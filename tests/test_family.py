@@ -1,0 +1,99 @@
+"""The binary, probability and divergence losses, with their own options."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sklearn.metrics
+
+import jxent
+from tests import reference
+from tests.reference import assert_close, assert_matches, in_float64, indices, normal, uniform
+
+
+@pytest.mark.parametrize("name", ["binary_cross_entropy", "binary_log_loss"])
+def test_binary_options(name):
+    labels = uniform(1, 13, 5, low=0, high=1)
+    labels[0], labels[1], labels[2, :2] = 0, 1, -100
+    x = {"logits": normal(0, 13, 5, scale=3)} if "cross" in name else {"probs": uniform(0, 13, 5, low=0.01, high=0.99)}
+    inputs = x | {"labels": labels, "pos_weight": uniform(2, 5), "label_smoothing": np.float32(0.2)}
+    assert_matches(getattr(jxent, name), getattr(reference, name), inputs | {"focal_gamma": np.float32(1.5)})
+
+
+def test_binary_second_derivative_at_zero():
+    assert jax.grad(jax.grad(jxent.binary_cross_entropy))(0.0, 1.0) == 0.25
+
+
+@pytest.mark.parametrize("name", ["nll_loss", "log_loss"])
+@pytest.mark.parametrize("rows", [False, True])
+def test_probability_options(name, rows):
+    probs = uniform(0, 3, 29, 5, low=0.01, high=0.9)
+    inputs = {"log_probs": np.log(probs)} if name == "nll_loss" else {"probs": probs}
+    inputs |= {"class_weights": uniform(1, 29), "label_smoothing": np.float32(0.2)}
+    if name == "nll_loss":
+        inputs["log_probs"][:, -1] = -np.inf
+    labels = uniform(2, 3, 29, 5) if rows else indices(2, 28, 3, 5, ignored=0.3)
+    if rows:
+        labels[:, -1] = 0
+    functions = (getattr(module, name) for module in (jxent, reference))
+    assert_matches(*(functools.partial(f, labels=labels, axis=1) for f in functions), inputs)
+
+
+def test_log_loss_agrees_with_scikit_learn():
+    probs, labels, weights = np.random.default_rng(0).dirichlet(np.ones(7), 51), indices(1, 7, 51), uniform(2, 51)
+    expected = sklearn.metrics.log_loss(labels, probs, sample_weight=weights)
+    np.testing.assert_allclose(jxent.log_loss(probs, labels, weights=weights), expected, rtol=1e-6)
+    expected = sklearn.metrics.log_loss(labels > 3, probs[:, 0])
+    np.testing.assert_allclose(jxent.binary_log_loss(probs[:, 0], labels > 3), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((7, 5), 1), ((3, 123, 5), 1), ((7, 507), -1)])
+def test_entropy_and_kl_with_excluded_classes(shape, axis):
+    logits, target = normal(0, *shape, scale=3), normal(1, *shape, scale=3)
+    logits[:, 0] = target[:, 0] = target[:, 1] = -np.inf
+    inputs = {"logits": logits, "temperature": np.float32(0.7)}
+    assert_matches(*(functools.partial(module.entropy, axis=axis) for module in (jxent, reference)), inputs)
+    functions = (functools.partial(module.kl_divergence, axis=axis) for module in (jxent, reference))
+    assert_matches(*functions, inputs | {"target_logits": target})
+    assert jxent.kl_divergence(target, target_logits=logits, axis=axis) == np.inf
+
+
+def test_cross_entropy_is_entropy_plus_kl():
+    logits, target = normal(0, 9, 123, scale=2), normal(1, 9, 123, scale=2)
+    total = jxent.entropy(target) + jxent.kl_divergence(logits, target_logits=target, reduction="none")
+    assert_close(jxent.cross_entropy(logits, jax.nn.softmax(target), reduction="none"), total)
+
+
+def test_entropy_has_forward_and_second_derivatives():
+    logits = normal(0, 5)
+    assert_close(jax.jacfwd(jax.jacfwd(jxent.entropy))(logits), in_float64(jax.hessian(reference.entropy), logits))
+
+
+@pytest.mark.parametrize("classes", [5, 507])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_kl_keeps_its_digits_near_the_teacher(classes, dtype):
+    target = normal(0, 5, classes, scale=2)
+    distances = np.float32([[0], [1e-3], [1e-2], [0.3], [3]])
+    logits, target = jnp.asarray(target + distances * normal(1, 5, classes), dtype), jnp.asarray(target, dtype)
+    actual = jxent.kl_divergence(logits, target_logits=target, reduction="none")
+    expected = in_float64(functools.partial(reference.kl_divergence, reduction="none"), logits, target)
+    assert actual[0] == 0
+    np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=1e-13)
+
+
+def test_kl_under_offsets_and_for_confident_rows():
+    logits, target = (
+        np.float32([[0.1, 0.3, 2], [20, 0, 0], [1e8, 1e8, 1e8]]),
+        np.float32([[1e4, 1e4, 1e4 + 2], [19, 0, 1], [0, 1, 2]]),
+    )
+
+    def both(module, x, t):
+        losses, pull = jax.vjp(lambda x: module.kl_divergence(x, target_logits=t, reduction="none"), x)
+        return losses, pull(jnp.ones_like(losses))[0]
+
+    for actual, expected in zip(
+        both(jxent, logits, target), in_float64(functools.partial(both, reference), logits, target), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5)

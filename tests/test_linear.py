@@ -1,0 +1,112 @@
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jxent
+from tests import reference
+from tests.reference import assert_close, assert_matches, in_float64, indices, normal, uniform
+
+HIDDEN, KERNEL, LABELS = normal(0, 3, 41, 13), normal(1, 13, 507, scale=0.3), indices(2, 500, 3, 41, ignored=0.4)
+BIAS = np.where(np.arange(507) < 500, normal(3, 507), -np.inf).astype(np.float32)
+HEAD = {"hidden": HIDDEN, "kernel": KERNEL, "bias": BIAS}
+OPTIONS = jax.tree.map(
+    np.float32, {"label_smoothing": 0.1, "focal_gamma": 1.5, "z_loss": 0.01, "temperature": 1.7, "softcap": 4.0}
+) | {"class_weights": uniform(4, 507), "weights": uniform(5, 3, 41)}
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("route", [{}, {"chunk_size": 17}, {"chunk_size": 17, "forward_mode": True}], ids=str)
+def test_every_option_and_gradient(reduction, route):
+    fixed = {"labels": LABELS, "reduction": reduction}
+    ours = functools.partial(jxent.linear_cross_entropy, **fixed, **route)
+    assert_matches(ours, functools.partial(reference.linear_cross_entropy, **fixed), HEAD | OPTIONS)
+
+
+def test_any_number_of_kept_positions_without_retracing():
+    hidden, kernel, labels = normal(0, 601, 3), normal(1, 3, 31), indices(2, 31, 601)
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def ours(*arguments):
+        return jax.value_and_grad(jxent.linear_cross_entropy, (0, 1))(*arguments, chunk_size=256)
+
+    theirs = jax.value_and_grad(reference.linear_cross_entropy, (0, 1))
+    for kept in (0, 1, 64, 65, 128, 129, 256, 257, 385, 601):  # Around whole, half and quarter chunks.
+        masked = np.where(np.random.default_rng(kept).permutation(601) < kept, labels, -100)
+        assert_close(ours(hidden, kernel, masked), in_float64(theirs, hidden, kernel, masked))
+
+
+def test_aux_and_its_gradient_match_full_logits():
+    def objective(function, head):
+        loss, aux = function(head)
+        return loss + (aux.entropy * aux.nll + aux.log_z).mean(), aux
+
+    def fused(head):
+        return jxent.linear_cross_entropy(**head, labels=LABELS, chunk_size=32, return_aux=True, **OPTIONS)
+
+    def full(head):
+        logits = head["hidden"] @ head["kernel"] + head["bias"][None, None]
+        return jxent.sparse_cross_entropy(logits, LABELS, return_aux=True, **OPTIONS)
+
+    assert_close(*(jax.jit(jax.grad(functools.partial(objective, f), has_aux=True))(HEAD) for f in (fused, full)))
+
+
+def test_tied_head_under_eager_grad():
+    def loss(module, embedding):
+        return module.linear_cross_entropy(embedding[np.abs(LABELS)], embedding.T, LABELS)
+
+    expected = in_float64(jax.grad(functools.partial(loss, reference)), KERNEL.T)
+    assert_close(jax.grad(functools.partial(loss, jxent))(jnp.asarray(KERNEL.T)), expected)
+
+
+@pytest.mark.parametrize("dtypes", [("bfloat16",) * 2, ("float16",) * 2, ("bfloat16", "float32")], ids=str)
+def test_low_precision_is_as_good_as_full_logits(dtypes):
+    # Many small chunks: a kernel gradient summed in its own dtype would stall.
+    hidden, kernel = jnp.asarray(1 + normal(0, 2003, 13), dtypes[0]), jnp.asarray(KERNEL, dtypes[1])
+    labels = indices(1, 3, 2003)
+
+    def full(hidden, kernel):
+        with reference.lenient():
+            return jxent.sparse_cross_entropy(hidden @ kernel, labels)
+
+    def fused(hidden, kernel):
+        return jxent.linear_cross_entropy(hidden, kernel, labels, chunk_size=4)
+
+    exact = in_float64(jax.grad(reference.linear_cross_entropy, (0, 1)), hidden, kernel, labels)
+    ours, peer = (jax.jit(jax.grad(f, (0, 1)))(hidden, kernel) for f in (fused, full))
+    assert tuple(grad.dtype for grad in ours) == dtypes
+    for a, b, e in zip(ours, peer, exact, strict=True):
+        errors = [np.linalg.norm(np.float64(grad) - e) / np.linalg.norm(e) for grad in (a, b)]
+        assert errors[0] <= max(1.1 * errors[1], 1e-6)
+
+
+def test_the_minimum_of_a_float16_bias_excludes_its_class():
+    def loss(floor):
+        bias = np.float16(np.where(np.isinf(BIAS), floor, BIAS))
+        return jxent.linear_cross_entropy(HIDDEN, KERNEL, LABELS, bias=bias, label_smoothing=0.1, softcap=5.0)
+
+    assert_close(loss(np.finfo(np.float16).min), loss(-np.inf))
+
+
+def test_grad_of_grad_raises_without_forward_mode():
+    slope = jax.grad(lambda hidden: jxent.linear_cross_entropy(hidden, KERNEL, LABELS))
+    with pytest.raises(ValueError, match="Reverse-mode differentiation"):
+        jax.grad(lambda hidden: jnp.square(slope(hidden)).sum())(HIDDEN)
+
+
+def test_vmap_over_kernels():
+    def losses(module, kernels):
+        return jax.vmap(lambda kernel: module.linear_cross_entropy(HIDDEN, kernel, LABELS))(kernels)
+
+    assert_matches(*(functools.partial(losses, m) for m in (jxent, reference)), {"kernels": normal(0, 2, 13, 507)})
+
+
+def test_linear_kl_with_a_teacher_of_another_size():
+    teacher = {"target_hidden": normal(6, 3, 41, 7), "target_kernel": normal(7, 7, 507), "target_bias": BIAS}
+    inputs = HEAD | teacher | {"temperature": np.float32(2)}
+    ours = functools.partial(jxent.linear_kl_divergence, chunk_size=17)
+    assert_matches(ours, reference.linear_kl_divergence, inputs)
