@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jxent import _inputs, _labels, _surprise
 from jxent._dispatch import Result, run
@@ -132,12 +132,11 @@ def _body(
         checks.append(Check((predictions < 0) | (predictions > 1), predictions, message))
     positions, faults = reduction.positions(present, checks)
 
-    def losses(x: Array) -> Array:
-        if from_logits:
-            return binary_objective(_surprise.of_logit(x, forward_mode), targets, pos_weight, options)
-        return binary_objective((_surprise.of_probability(x), _surprise.of_complement(x)), targets, pos_weight, options)
-
-    if positions.weighted:
-        positions = positions.narrowed(jnp.isfinite(losses(lax.stop_gradient(predictions))))
-    loss = positions.weigh(losses(positions.guard(predictions)))
+    positions = positions.narrowed(jnp.isfinite(predictions))
+    x = positions.guard(predictions)
+    if from_logits:
+        surprises = _surprise.of_logit(x, forward_mode)
+    else:
+        surprises = _surprise.of_probability(x), _surprise.of_complement(x)
+    loss = positions.weigh(binary_objective(surprises, targets, pos_weight, options))
     return reduction.reduce(loss, positions), None, faults

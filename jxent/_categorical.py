@@ -183,7 +183,7 @@ def _body(
         correct = stats["prediction"] == labels.index
     else:
         correct = lift(
-            lambda row, index: classes.pick(row, index, dtype) == classes.max(lambda: row.astype(dtype)),
+            lambda row, index: classes.pick(row, index, dtype) == classes.max(row, dtype),
             axis,
             lax.stop_gradient(given),
             stats["prediction"],

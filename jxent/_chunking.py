@@ -19,10 +19,10 @@ from jxent._classes import Classes
 from jxent._derivatives import Arrays, nonzero
 from jxent._projection import Head, Projection
 
-# Logits in a chunk, and the bounds on its positions. Each chunk reads and writes the kernel's whole gradient, so a
-# small one is bound by memory: below about 256 positions on a CPU, and some thousands on an accelerator.
-_CPU = (2**25, 256, 512)
-_ACCELERATOR = (2**29, 2048, 16384)
+# The logits in a chunk, and the least positions. Each chunk reads and writes the kernel's whole gradient, so one with
+# fewer positions is bound by memory, not by the matmuls.
+_CPU = (2**21, 512)
+_ACCELERATOR = (2**29, 2048)
 _LEAST_SPLIT = 256  # The quarters of a smaller chunk would save nothing.
 
 
@@ -184,6 +184,6 @@ def _take(index: Array, values: Array) -> Array:
     return values.at[index].get(mode="fill", fill_value=values.dtype.type(0).item())
 
 
-def _chunk_size(classes: int, logits: int, least: int, most: int) -> int:
-    """The power of two, within bounds, that gives at most this many ``logits``."""
-    return min(most, max(least, 2 ** int(math.log2(max(1, logits // classes)))))
+def _chunk_size(classes: int, logits: int, least: int) -> int:
+    """The power of two that gives at most this many ``logits``, or else ``least``."""
+    return max(least, 2 ** int(math.log2(max(1, logits // classes))))

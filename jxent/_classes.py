@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jxent._sums import SHORT, Term, max_rows, step, sum_rows
+from jxent._sums import MAX, SHORT, SUM, Term, reduce_rows, step
 
 _EXACT = 2**24  # float32 holds every class index up to here.
 
@@ -22,6 +22,13 @@ def headroom(logits: Array, stored_as: np.dtype) -> Array:
     """Positive unless the class is excluded, by -inf or by a finite stand-in for it."""
     # Just above -1e9, which bfloat16 rounds to -9.98e8.
     return lax.stop_gradient(logits) - max(-9.9e8, float(jnp.finfo(stored_as).min))
+
+
+def without(index: Array, numbers: Array, values: Array) -> Array:
+    """``values`` with 0 at the class ``index``. ``numbers`` are from ``Classes.numbers``."""
+    if numbers.dtype == jnp.int32:
+        return jnp.where(numbers == index[None], 0, values)
+    return values * jnp.minimum(jnp.abs(numbers - index[None].astype(numbers.dtype)), 1).astype(values.dtype)
 
 
 def lift(function: Callable[..., Any], axis: int, rows: Any, positions: Any = None, shared: Any = None) -> Any:
@@ -57,51 +64,42 @@ class Classes:
         """The global index of each class here."""
         return lax.broadcasted_iota(jnp.int32, (self.size,) + (1,) * (ndim - 1), 0) + self._first()
 
-    def without(self, index: Array, term: Term) -> Term:
-        """``term`` with 0 at the class ``index``."""
-        indices = self.indices(index.ndim + 1)
-        if self.size <= SHORT or self.count > _EXACT:
-            return lambda: jnp.where(indices == index[None], 0, term())
-        numbers, number = indices.astype(jnp.float32), index[None].astype(jnp.float32)
+    def numbers(self, ndim: int) -> Array:
+        """``indices`` for ``without``: floats where that saves a select in a long sum."""
+        indices = self.indices(ndim)
+        return indices.astype(jnp.float32) if self.size > SHORT and self.count <= _EXACT else indices
 
-        def masked() -> Array:
-            values = term()
-            return values * jnp.minimum(jnp.abs(numbers - number), 1).astype(values.dtype)
-
-        return masked
-
-    def sum(self, term: Term) -> Array:
-        return self.across(sum_rows(term, self.size))
+    def sum(self, term: Term, *operands: Any) -> Array:
+        return self.across(reduce_rows(SUM, term, *operands))
 
     def across(self, part: Array) -> Array:
         """The sum of each device's part."""
         return lax.psum(part, self.names) if self.names else part
 
-    def max(self, term: Term) -> Array:
-        largest = max_rows(term, self.size)
-        return lax.pmax(largest, self.names) if self.names else largest
+    def max(self, row: Array, dtype: np.dtype) -> Array:
+        """The largest entry, without a derivative."""
+        return self._max(None if row.dtype == dtype else lambda row: row.astype(dtype), lax.stop_gradient(row))
 
-    def min(self, term: Term) -> Array:
-        return -self.max(lambda: -term())
-
-    def lowest(self, vector: Array) -> Array:
-        """The least entry of a vector over the classes, without a derivative."""
-        return self.min(lambda: lax.stop_gradient(vector))
+    def min(self, row: Array, dtype: np.dtype) -> Array:
+        return -self._max(lambda row: -row.astype(dtype), lax.stop_gradient(row))
 
     def argmax(self, row: Array, peak: Array) -> Array:
-        """The first class that holds ``peak``. As a minimum it is ten times faster on CPU than ``jnp.argmax``."""
-        indices = self.indices(row.ndim)
+        """The first class that holds ``peak``. As a maximum it is ten times faster on CPU than ``jnp.argmax``."""
+        row, indices = lax.stop_gradient(row), self.indices(row.ndim)
         if self.count > _EXACT:
             first = jnp.where(row.astype(peak.dtype) == peak[None], indices, self.count).min(0)
             return lax.pmin(first, self.names) if self.names else first
-        numbers = indices.astype(peak.dtype)
-        return self.min(lambda: numbers + step(peak[None] - row.astype(peak.dtype)) * self.count).astype(jnp.int32)
+
+        def rank(row: Array, numbers: Array) -> Array:
+            return step(peak[None] - row.astype(peak.dtype)) * -self.count - numbers
+
+        return (-self._max(rank, row, indices.astype(peak.dtype))).astype(jnp.int32)
 
     def pick(self, row: Array, index: Array, dtype: np.dtype) -> Array:
         """The entry of ``row`` at the global class ``index``."""
         if self.size <= SHORT or jax.typeof(row).sharding.mesh.auto_axes:
             # The compiler may have split the classes, and would collect them for a gather.
-            return self.sum(lambda: jnp.where(self.indices(row.ndim) == index[None], row.astype(dtype), 0))
+            return self.sum(lambda x, i: jnp.where(i == index[None], x.astype(dtype), 0), row, self.indices(row.ndim))
         return self.look_up(lambda local: jnp.take_along_axis(row, local[None], 0, mode="clip")[0], index).astype(dtype)
 
     def look_up(self, take: Callable[[Array], Array], index: Array) -> Array:
@@ -110,6 +108,10 @@ class Classes:
             return take(index)
         local = index - self._first()
         return self.across(jnp.where((local >= 0) & (local < self.size), take(local), 0))
+
+    def _max(self, term: Term | None, *operands: Any) -> Array:
+        largest = reduce_rows(MAX, term, *operands)
+        return lax.pmax(largest, self.names) if self.names else largest
 
     def _first(self) -> Array | int:
         return lax.axis_index(self.names) * self.size if self.names else 0

@@ -25,7 +25,7 @@ def run(body: Callable[..., Result], predictions: Any, *arguments: Any, class_ax
     return loss if aux is None else (loss, aux)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _compiled(body: Callable[..., Result], class_axis: int | None, fixed: Any, *arguments: Any) -> Result:
     spec = _sharding.spec_of(jax.tree.leaves(arguments)[0])
     per_position = P(*(spec if class_axis is None else _inputs.without(spec, class_axis)))

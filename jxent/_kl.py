@@ -70,23 +70,23 @@ def _series(d: Array) -> Array:
 
 
 def _measure(classes: Classes, row: Arrays) -> Arrays:
-    student, teacher = (Scores.of(row, side) for side in _SIDES)
     log_sum, target_log_sum = (row[side + "log_sum"][None] for side in _SIDES)
 
-    def parts() -> tuple[Array, Array, Array]:
+    def parts(row: Arrays) -> tuple[Array, Array, Array]:
+        student, teacher = (Scores.of(row, side) for side in _SIDES)
         d = _log_ratio(student, teacher, target_log_sum - log_sum, lambda difference: difference)
         return jnp.exp(teacher.shifted() - target_log_sum), d, step(jnp.abs(d) - _NEAR)
 
-    # Two passes, because XLA's CPU back end would not fuse a term as long as both together.
-    def near() -> Array:
-        q, d, is_far = parts()
+    def near(row: Arrays) -> Array:
+        q, d, is_far = parts(row)
         return q * _series(jnp.minimum(d, 1) * (1 - is_far))
 
-    def far() -> Array:
-        q, d, is_far = parts()
-        return is_far * (jnp.exp(student.shifted() - log_sum) + q * (gate(d, step(q)) - 1))
+    def far(row: Arrays) -> Array:
+        q, d, is_far = parts(row)
+        return is_far * (jnp.exp(Scores.of(row).shifted() - log_sum) + q * (gate(d, step(q)) - 1))
 
-    return {"kl": classes.sum(near) + classes.sum(far)}
+    # Two passes, because XLA's CPU back end would not fuse a term as long as both together.
+    return {"kl": classes.sum(near, row) + classes.sum(far, row)}
 
 
 def _pullback(classes: Classes, row: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:

@@ -112,13 +112,12 @@ def read_indices(labels: Array, classes: int, ignore_index: int | None) -> tuple
 
 
 def _read_rows(labels: Array, classes: Classes, axis: int, dtype: np.dtype) -> tuple[Labels, Array, Check]:
-    def summarise(row: Array) -> tuple[Array, Array]:
-        def entries() -> Array:
-            return row.astype(dtype)
-
+    def entries(row: Array) -> Array:
         # One pass gives the mass and the verdict: an entry below the noise drags the sum far below zero.
-        mass = classes.sum(lambda: entries() + jnp.minimum(entries() - _NOISE, 0) * 1e30)
-        return mass, classes.min(entries)
+        return row.astype(dtype) + jnp.minimum(row.astype(dtype) - _NOISE, 0) * 1e30
+
+    def summarise(row: Array) -> tuple[Array, Array]:
+        return classes.sum(entries, row), classes.min(row, dtype)
 
     mass, lowest = lift(summarise, axis, lax.stop_gradient(labels))
     valid = jnp.isfinite(mass) & (mass > -1e15)
@@ -135,4 +134,7 @@ def read_binary(labels: Array, ignore_index: int | None, dtype: np.dtype) -> tup
     valid = (labels >= 0) & (labels <= 1)
     message = "labels must be between 0 and 1, got {}. Map -1/+1 labels to 0/1; drop others with ignore_index or where."
     targets = jnp.where(valid, labels, 0).astype(dtype)
-    return targets, _present(labels, ignore_index), Check(~valid, labels, message)
+    # With nothing to ignore this is all true, but not as a constant: XLA's CPU back end would then drop the final
+    # select, split the loss into several loops and double the memory.
+    present = (labels <= 1) | ~valid if ignore_index is None else _present(labels, ignore_index)
+    return targets, present, Check(~valid, labels, message)

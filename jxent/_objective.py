@@ -21,7 +21,8 @@ from jxent._reduction import Positions, Reduction
 @jax.custom_jvp
 def times(factor: Array, value: Array) -> Array:
     """A product in which 0·inf is 0, as in 0·log 0."""
-    return factor * jnp.where((factor == 0) & jnp.isinf(value), 0, value)
+    # Infinities stay out of the product itself, which a compiler may expand: (1 - t)·inf to inf - t·inf.
+    return jnp.where(jnp.isinf(value), jnp.where(factor == 0, 0, jnp.sign(factor) * value), factor * value)
 
 
 def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
@@ -73,7 +74,7 @@ class Objective:
     def checks(self, reduction: Reduction) -> list[Check]:
         checks = _inputs.option_checks(self.options)
         if self.class_weights is not None:
-            checks += reduction.weight_checks("class_weights", self.classes.lowest(self.class_weights))
+            checks += reduction.weight_checks("class_weights", self.classes.min(self.class_weights, reduction.dtype))
         return checks
 
     def weight(self, stats: Arrays, positions: Positions, index: Array | None) -> Array | None:

@@ -4,11 +4,12 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jxent import _inputs, _labels, _surprise
+from jxent import _inputs, _labels, _sharding, _surprise
 from jxent._classes import Classes, headroom, lift
-from jxent._derivatives import Arrays, given
+from jxent._derivatives import Arrays, given, with_pullback
 from jxent._dispatch import Result, run
 from jxent._faults import Check
 from jxent._inputs import ArrayLike, AxisName, Scalar
@@ -117,8 +118,8 @@ def _body(
     if logarithms:
         predictions = predictions.astype(dtype)
     else:
+        excess, worst = lift(functools.partial(_stray, classes, dtype), axis, lax.stop_gradient(predictions))
         predictions = _surprise.widen(predictions, dtype, forward_mode)
-        excess, worst = lift(functools.partial(_outside_unit_range, classes), axis, lax.stop_gradient(predictions))
         message = "probs must be between 0 and 1, got {}. For logits use jxent.sparse_cross_entropy or cross_entropy."
         checks.append(Check(excess > 0, worst, message))
         checks.append(Check(jnp.isnan(excess), excess, None))
@@ -130,14 +131,11 @@ def _body(
         def surprise(x: Array) -> Array:
             return -x if logarithms else _surprise.of_probability(x)
 
-        def included() -> Array:
-            return step(headroom(x, stored_as))
-
-        stats = {"count": included().sum(0)}
+        included = step(headroom(x, stored_as))
+        stats = {"count": included.sum(0)}
         if "index" in position:
-            stats["nll"] = surprise(jnp.take_along_axis(x, position["index"][None], 0, mode="clip")[0])
-        for name, term in targets_of(by_class | shared, dtype, included, objective.smoothed).items():
-            target = term()
+            stats["nll"] = surprise(_pick(classes, x, position["index"]))
+        for name, target in targets_of(by_class | shared, included, objective.smoothed).items():
             stats[name] = (target * jnp.where((target <= 0) & (x == -jnp.inf), 0, surprise(x))).sum(0)
             stats[name + "_mass"] = target.sum(0)
         return stats
@@ -156,8 +154,26 @@ def _body(
     return reduction.reduce(loss, positions, weight), None, faults
 
 
-def _outside_unit_range(classes: Classes, probs: Array) -> tuple[Array, Array]:
+def _pick(classes: Classes, row: Array, index: Array) -> Array:
+    """``row[index]``. Its gradient is a select, which fuses with its neighbours as a scatter would not."""
+
+    def measure(inputs: Arrays) -> Arrays:
+        return {"entry": classes.pick(inputs["row"], inputs["index"], row.dtype)}
+
+    def pullback(inputs: Arrays, _: Arrays, cotangents: Arrays) -> Arrays:
+        return {"row": jnp.where(classes.indices(row.ndim) == inputs["index"][None], cotangents["entry"][None], 0)}
+
+    inputs = _sharding.vary_alike({"row": row, "index": index}, (), ())
+    return with_pullback(measure, pullback, inputs, forward_mode=True)["entry"]
+
+
+def _stray(classes: Classes, dtype: np.dtype, probs: Array) -> tuple[Array, Array]:
     """How far a row strays outside [0, 1] in all (NaN if it holds one), and the entry to blame."""
-    excess = classes.sum(lambda: (jnp.abs(probs) - probs) + jnp.maximum(probs - 1, 0))
-    lowest, highest = classes.min(lambda: probs), classes.max(lambda: probs)
-    return jnp.where(highest == jnp.inf, jnp.inf, excess), jnp.where(lowest < 0, lowest, highest)
+
+    def outside(probs: Array) -> Array:
+        p = probs.astype(dtype)
+        return jnp.maximum(jnp.maximum(-p, p - 1), 0) + 0 * jnp.tanh(p)  # The maximum alone could lose a NaN.
+
+    excess, lowest, highest = classes.sum(outside, probs), classes.min(probs, dtype), classes.max(probs, dtype)
+    worst = jnp.where(lowest < 0, lowest, highest)
+    return excess, worst

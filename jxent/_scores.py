@@ -82,4 +82,6 @@ class Scores(NamedTuple):
         if self.softcap is None:
             return logits
         capped = step(headroom(logits, self.logits.dtype))
-        return capped * self.softcap * jnp.tanh(logits * (1 / self.softcap)) + (1 - capped) * jnp.minimum(logits, 0)
+        # The abs stops a compiler from expanding (1 - 0) * -inf to -inf - 0 * -inf.
+        excluded = jnp.abs(1 - capped) * jnp.minimum(logits, 0)
+        return capped * self.softcap * jnp.tanh(logits * (1 / self.softcap)) + excluded

@@ -10,13 +10,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jxent import _sharding
-from jxent._classes import Classes, lift
+from jxent._classes import Classes, lift, without
 from jxent._derivatives import Arrays, given, with_pullback
 from jxent._scores import FAR, Scores
-from jxent._sums import Term, gate, step
+from jxent._sums import gate, step
 
 
 def statistics(
@@ -51,11 +51,10 @@ def statistics(
     pullback = functools.partial(_pullback, classes, smoothed)
 
     def row_statistics(by_class: Arrays, position: Arrays, shared: Arrays) -> Arrays:
-        constant = lax.stop_gradient(by_class["logits"])
-        peak = classes.max(lambda: constant.astype(dtype))
+        peak = classes.max(by_class["logits"], dtype)
         result = {"peak": peak}
         if extras or index is None:
-            result["prediction"] = classes.argmax(constant, peak)
+            result["prediction"] = classes.argmax(by_class["logits"], peak)
         row = by_class | position | shared | {"peak": peak}
         row["anchor"] = result["prediction"] if index is None else position["index"]
         split = ("logits", "rows", "class_weights")
@@ -69,45 +68,57 @@ def statistics(
     return lift(row_statistics, axis, by_class, position, shared)
 
 
-def targets_of(row: Arrays, dtype: np.dtype, included: Term, smoothed: bool) -> dict[str, Term]:
+def targets_of(row: Arrays, included: Array, smoothed: bool) -> Arrays:
     """The weightings ``r`` of the classes for which ``-Σ r·log p`` is wanted."""
-    targets: dict[str, Term] = {}
+    targets = {}
     if "rows" in row:
-        targets["nll"] = lambda: row["rows"].astype(dtype)
+        targets["nll"] = row["rows"].astype(included.dtype)
         if "class_weights" in row:
-            targets["weighted"] = lambda: row["class_weights"] * targets["nll"]()
+            targets["weighted"] = row["class_weights"] * targets["nll"]
     if smoothed:
-        targets["uniform"] = lambda: row.get("class_weights", 1) * included()
+        targets["uniform"] = row.get("class_weights", 1) * included
     return targets
 
 
 def _measure(classes: Classes, smoothed: bool, extras: bool, row: Arrays) -> Arrays:
     scores, dtype = Scores.of(row), row["peak"].dtype
-    off_anchor = classes.sum(classes.without(row["anchor"], lambda: jnp.exp(scores.shifted())))
+    row = row | {"numbers": classes.numbers(scores.logits.ndim)}
+
+    def exponential(row: Arrays) -> Array:
+        return jnp.exp(Scores.of(row).shifted())
+
+    off_anchor = classes.sum(lambda row: without(row["anchor"], row["numbers"], exponential(row)), row)
     anchor_score = scores.of_logit(classes.pick(scores.logits, row["anchor"], dtype))
     rest = off_anchor + (jnp.exp(anchor_score) - 1)  # The sum of exponentials, less the peak's 1.
     log_sum = jnp.log1p(rest)
     result = {"log_sum": log_sum, "anchor_nll": log_sum - anchor_score, "miss": off_anchor / (1 + rest)}
 
-    def depth() -> Array:
+    def depth(row: Arrays) -> Array:
         if scores.softcap is None or "index" in row:
-            return -scores.shifted()
-        return -classes.without(row["anchor"], scores.shifted)()  # Exactly 0 at the peak, however the cap rounds.
+            return -Scores.of(row).shifted()
+        # Exactly 0 at the peak, however the cap rounds.
+        return -without(row["anchor"], row["numbers"], Scores.of(row).shifted())
 
-    def weighted_depth(name: str, target: Term) -> Array:
+    def target(name: str, row: Arrays) -> Array:
+        return targets_of(row, Scores.of(row).included(), smoothed)[name]
+
+    def weighted_depth(name: str, row: Arrays) -> Array:
+        weight = target(name, row)
         if name == "uniform":
-            return target() * jnp.minimum(depth(), FAR)
+            return weight * jnp.minimum(depth(row), FAR)
         # An excluded class adds 0 without a label on it, and its full (maybe infinite) depth with one.
-        return target() * gate(depth(), step(jnp.maximum(scores.headroom(), target())))
+        return weight * gate(depth(row), step(jnp.maximum(Scores.of(row).headroom(), weight)))
 
-    for name, target in targets_of(row, dtype, scores.included, smoothed).items():
-        mass = row["mass"] if name == "nll" else classes.sum(target)
+    for name in targets_of(row, scores.included(), smoothed):
+        mass = row["mass"] if name == "nll" else classes.sum(functools.partial(target, name), row)
         result[name + "_mass"] = mass
-        result[name] = mass * log_sum + classes.sum(functools.partial(weighted_depth, name, target))
-    if smoothed:
-        result["count"] = classes.sum(scores.included) if "class_weights" in row else result["uniform_mass"]
+        result[name] = mass * log_sum + classes.sum(functools.partial(weighted_depth, name), row)
+    if smoothed and "class_weights" in row:
+        result["count"] = classes.sum(lambda row: Scores.of(row).included(), row)
+    elif smoothed:
+        result["count"] = result["uniform_mass"]
     if extras:
-        expected_depth = classes.sum(lambda: jnp.exp(scores.shifted()) * jnp.minimum(depth(), FAR))
+        expected_depth = classes.sum(lambda row: exponential(row) * jnp.minimum(depth(row), FAR), row)
         result["entropy"] = log_sum + expected_depth / (1 + rest)
     return result
 
@@ -125,12 +136,7 @@ def _pullback(classes: Classes, smoothed: bool, row: Arrays, stats: Arrays, cota
     if "rows" in row:
         rows = row["rows"].astype(scores.peak.dtype)
         weightings["rows"] = jnp.where(jnp.isfinite(rows), rows, 0)
-
-    def evaluate_targets(weightings: Arrays) -> Arrays:
-        terms = targets_of(weightings, scores.peak.dtype, scores.included, smoothed)
-        return {name: term() for name, term in terms.items()}
-
-    targets, pull_targets = jax.vjp(evaluate_targets, weightings)
+    targets, pull_targets = jax.vjp(lambda weightings: targets_of(weightings, scores.included(), smoothed), weightings)
 
     log_p = scores.finite() - stats["log_sum"]
     p = jnp.exp(log_p)

@@ -6,6 +6,7 @@ sum through products and sums.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-Term = Callable[[], Array]
-"""The terms of a reduction. It is a function so that each reduction computes its own, rather than share an array."""
+Term = Callable[..., Array]
+"""Computes the terms of a reduction from its operands. Those of the highest rank have the axis to be reduced."""
 
 SHORT = 22  # An axis up to this long is unrolled, and its terms may be anything.
+_TILE = 2**15  # Along a longer axis, XLA's fused reduction writes out every intermediate and is ten times slower.
+_BLOCK = 2**11
 _LARGE = 2**17  # A smaller temporary stays in the cache.
 
 
@@ -30,33 +33,50 @@ def gate(value: Array, is_open: Array) -> Array:
     return jnp.minimum(value, is_open / (1 - is_open))
 
 
-def sum_rows(term: Term, length: int) -> Array:
-    """The sum over axis 0, which has this ``length``. Not for differentiation."""
-    return _reduce(term, length, jnp.sum, 0.0, lambda a, b: lax.select(a != a, a, a + b))
+class Monoid(NamedTuple):
+    reduce: Callable[[Array, int], Array]
+    start: float
+    combine: Callable[[Array, Array], Array]  # With a select, so that XLA does not recognise it.
 
 
-def max_rows(term: Term, length: int) -> Array:
-    return _reduce(term, length, jnp.max, -np.inf, lambda a, b: lax.select(a > b, a, b))
+SUM = Monoid(jnp.sum, 0.0, lambda a, b: lax.select(a != a, a, a + b))
+MAX = Monoid(jnp.max, -np.inf, lambda a, b: lax.select(a > b, a, b))
 
 
-def _reduce(
-    term: Term, length: int, reduce: Callable[..., Array], start: float, combine: Callable[..., Array]
-) -> Array:
-    def plain() -> Array:
-        return reduce(term(), 0)
+def reduce_rows(monoid: Monoid, term: Term | None, *operands: Any) -> Array:
+    """Reduce ``term(*operands)``, or else the only operand, over axis 0. Not for differentiation."""
+    widest = max(jax.tree.leaves(operands), key=jnp.ndim)
+    length, terms = len(widest), term or (lambda operand: operand)
 
-    def unrolled() -> Array:
-        # XLA unrolls and fuses a reduction that it does not recognise. It could not all-reduce one, though.
-        terms = term()
-        return lax.reduce(terms, np.array(start, terms.dtype), combine, (0,))
+    def plain(*operands: Any) -> Array:
+        return monoid.reduce(terms(*operands), 0)
 
-    def isolated() -> Array:
+    def unrolled(*operands: Any) -> Array:
+        # XLA unrolls and fuses a short reduction that it does not recognise.
+        values = terms(*operands)
+        return lax.reduce(values, np.array(monoid.start, values.dtype), monoid.combine, (0,))
+
+    def isolated(*operands: Any) -> Array:
         # Inlined, two passes would share `logits - peak` through a temporary of the logits' size.
-        return set_xla_metadata(jax.jit(plain)(), inlineable="false")
+        return set_xla_metadata(jax.jit(plain)(*operands), inlineable="false")
 
-    return lax.platform_dependent(
-        cpu=unrolled if length <= SHORT and jax.device_count() == 1 else isolated, default=plain
-    )
+    def blocked(*operands: Any) -> Array:
+        def block(start: Array | int, size: int) -> Array:
+            def window(x: Array) -> Array:
+                return lax.dynamic_slice_in_dim(x, start, size) if x.ndim == widest.ndim else x
+
+            return plain(*jax.tree.map(window, operands))
+
+        blocks = (length - 1) // _BLOCK
+        last = block(blocks * _BLOCK, length - blocks * _BLOCK)
+        # Stacked, since a running total over thousands of blocks would lose digits.
+        whole = lax.map(lambda start: block(start, _BLOCK), jnp.arange(blocks, dtype=jnp.int32) * _BLOCK)
+        return monoid.combine(monoid.reduce(whole, 0), last)
+
+    on_cpu = isolated
+    if jax.device_count() == 1:  # The other two could not be split among devices.
+        on_cpu = unrolled if length <= SHORT else blocked if term and length > _TILE else isolated
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=plain)
 
 
 def count(mask: Array, dtype: np.dtype) -> Array:
@@ -67,7 +87,8 @@ def count(mask: Array, dtype: np.dtype) -> Array:
 
     def fused() -> Array:
         # Only a reduction of several operands takes in the comparisons behind a mask. Both must be used.
-        ones, zero = mask.astype(jnp.int32), np.int32(0)
+        # The barrier keeps the compiler from folding a constant mask, which takes it seconds per million.
+        ones, zero = lax.optimization_barrier(mask).astype(jnp.int32), np.int32(0)
         number, some = lax.reduce(
             (ones, -ones), (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), range(mask.ndim)
         )

@@ -22,9 +22,11 @@ def of_logit(logits: Array, forward_mode: bool) -> tuple[Array, Array]:
         return {"one": jnp.maximum(-x, 0) + tail, "zero": jnp.maximum(x, 0) + tail}
 
     def pullback(inputs: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
-        # Each side has its own sigmoid: 1 - sigmoid(20) is 0 in float32.
+        # p and 1 - p share a denominator, so neither is the other taken from 1, which would lose its digits.
         x = inputs["logits"]
-        return {"logits": cotangents.get("zero", 0) * jax.nn.sigmoid(x) - cotangents.get("one", 0) * jax.nn.sigmoid(-x)}
+        odds = jnp.exp(jnp.where(x > 0, -x, x))
+        for_one, for_zero = jnp.where(x > 0, 1, odds), jnp.where(x > 0, odds, 1)
+        return {"logits": (cotangents.get("zero", 0) * for_one - cotangents.get("one", 0) * for_zero) / (1 + odds)}
 
     surprises = with_pullback(measure, pullback, {"logits": logits}, forward_mode)
     return surprises["one"], surprises["zero"]

@@ -59,6 +59,17 @@ def test_one_hot_rows_equal_their_indices(classes):
     assert_close(result(jxent.cross_entropy, one_hot), result(jxent.sparse_cross_entropy, labels))
 
 
+@pytest.mark.parametrize("rows", [False, True])
+def test_a_vocabulary_that_is_summed_in_blocks(rows):
+    classes = 2**15 + 2051
+    labels = uniform(1, 3, classes, low=0, high=1e-4) if rows else np.array([0, 2**15, classes - 1])
+    inputs = {"logits": normal(0, 3, classes, scale=2), "class_weights": uniform(2, classes)}
+    functions = jxent.cross_entropy if rows else jxent.sparse_cross_entropy, reference.cross_entropy
+    assert_matches(*(functools.partial(f, labels=labels, **OPTIONS) for f in functions), inputs)
+    aux = functions[0](inputs["logits"], labels, return_aux=True)[1]
+    np.testing.assert_array_equal(aux.prediction, inputs["logits"].argmax(1))
+
+
 def test_agrees_with_optax():
     logits, labels, rows = normal(0, 507, 123), indices(1, 123, 507), uniform(2, 507, 123, low=0, high=0.02)
     for ours, theirs, y in [

@@ -91,6 +91,11 @@ def test_label_mass_on_an_excluded_class_is_infinite(classes):
     assert jnp.isfinite(jxent.sparse_cross_entropy(logits, [0, 1, 1], class_weights=weights))
 
 
+def test_an_infinite_loss_stays_infinite_under_a_mixing_factor():
+    assert jxent.sparse_cross_entropy([-INF, 0, 1], 0, label_smoothing=0.1) == INF
+    assert (jxent.binary_cross_entropy([INF, INF, -INF], [0, 0.5, 0.5], reduction="none") == INF).all()
+
+
 @SIZES
 @pytest.mark.parametrize("softcap", [None, 5.0])
 def test_nan_is_never_hidden(classes, softcap):

@@ -84,9 +84,7 @@ ERRORS = {
     r"pos_weight has shape \(4,\)": lambda: jxent.binary_cross_entropy(LOGITS, LOGITS > 0, pos_weight=np.ones(4)),
     "pos_weight must be at least 0": lambda: jxent.binary_cross_entropy(LOGITS, LOGITS > 0, pos_weight=-1),
     "probs must be between 0 and 1, got 1.5": lambda: jxent.log_loss([0.5, 1.5], 0),
-    "probs must be between 0 and 1, got -inf|probs must be between 0 and 1, got nan": lambda: jxent.log_loss(
-        [1, -np.inf], 0
-    ),
+    "probs must be between 0 and 1, got inf": lambda: jxent.log_loss([1, np.inf], 0),
 }
 TYPE_ERRORS = {
     "bfloat16.*257": lambda: sparse(jnp.asarray(LABELS, jnp.bfloat16)),

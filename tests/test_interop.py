@@ -33,7 +33,7 @@ def test_missing_keras_says_what_to_install():
     result = python("import sys; sys.modules['keras'] = None; import jxent.interop.keras")
     message = result.stderr.splitlines()[-1]
     assert message.startswith("ImportError")
-    assert 'pip install "jxent[keras]"' in message
+    assert "pip install keras" in message
     assert "KERAS_BACKEND=jax" in message
 
 

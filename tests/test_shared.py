@@ -133,7 +133,7 @@ def test_a_bad_label_is_an_error_or_a_nan_with_a_report(name):
 
 @every_loss
 def test_a_mean_refuses_weights_that_it_would_cancel(loss):
-    with pytest.raises(ValueError, match="one scalar.*normalizer.*sum"):
+    with pytest.raises(ValueError, match=r"one scalar.*normalizer.*sum"):
         loss.function(loss.predictions, loss.labels, weights=2.0)
-    with pytest.raises(ValueError, match="weights holds -.*normalizer.*sum"):
+    with pytest.raises(ValueError, match=r"weights holds -.*normalizer.*sum"):
         loss.function(loss.predictions, loss.labels, weights=-WEIGHTS)

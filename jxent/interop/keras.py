@@ -23,7 +23,7 @@ try:
 except ImportError as error:
     # Importing Keras also fails when its default back end, TensorFlow, is missing.
     raise ImportError(
-        f'jxent.interop.keras could not import Keras ({error}). Run pip install "jxent[keras]", and {_SET_BACKEND}.'
+        f"jxent.interop.keras could not import Keras ({error}). Run pip install keras, and {_SET_BACKEND}."
     ) from error
 if keras.backend.backend() != "jax":
     raise ImportError(f"jxent.interop.keras needs the JAX back end, not {keras.backend.backend()!r}: {_SET_BACKEND}.")
