@@ -140,13 +140,15 @@ def _pullback(classes: Classes, smoothed: bool, row: Arrays, stats: Arrays, cota
 
     log_p = scores.finite() - stats["log_sum"]
     p = jnp.exp(log_p)
-    is_anchor = classes.indices(p.ndim) == row["anchor"][None]
-    excess = jnp.where(is_anchor, -stats["miss"], p)  # p less the anchor's one-hot row
+    indices, anchor = classes.indices(p.ndim), row["anchor"][None]
+    excess = jnp.where(indices == anchor, -stats["miss"], p)  # p less the anchor's one-hot row
 
     slopes = {"log_sum": p, "anchor_nll": excess}
+    # mass·p - target, with p as 1 - miss only where that has more digits.
+    dominant = indices == jnp.where(stats["miss"] < 0.5, anchor, -1)
     for name, target in targets.items():
         mass = stats[name + "_mass"]
-        slopes[name] = mass * excess + (jnp.where(is_anchor, mass, 0) - target)
+        slopes[name] = mass * jnp.where(dominant, -stats["miss"], p) + (jnp.where(dominant, mass, 0) - target)
     if "miss" in cotangents:
         slopes["miss"] = jnp.exp(-stats["anchor_nll"]) * excess
     if "entropy" in cotangents:
