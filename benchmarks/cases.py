@@ -51,11 +51,17 @@ def sparse(shape, dtype="float32", axis=-1, smoothing=0.0):
         rows = jax.nn.one_hot(y, classes, axis=axis)
         return optax.softmax_cross_entropy(wide(x), optax.smooth_labels(rows, smoothing, axis=axis), axis=axis).mean()
 
+    def by_index(x, y):
+        x = wide(x)
+        loss = index_loss(x, y, axis=axis).mean()
+        if smoothing:
+            loss = (1 - smoothing) * loss + smoothing * (jax.nn.logsumexp(x, axis) - x.mean(axis)).mean()
+        return loss
+
     forms = {"jxent": functools.partial(jxent.sparse_cross_entropy, axis=axis, label_smoothing=smoothing)}
     if smoothing or classes < 100:
         forms["optax: one-hot"] = one_hot
-    if not smoothing:
-        forms["optax"] = lambda x, y: index_loss(wide(x), y, axis=axis).mean()
+    forms["optax"] = by_index
 
     def peer(x, y):
         x, y = (x, y) if axis == 1 else (x.flatten(0, -2), y.flatten())

@@ -1,7 +1,5 @@
 """Losses in which every element is a yes-or-no prediction of its own."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,7 +8,7 @@ from jxent._dispatch import Result, run
 from jxent._faults import Check
 from jxent._inputs import ArrayLike, AxisName, Options, Scalar
 from jxent._objective import binary_objective
-from jxent._reduction import Mode, Reduction
+from jxent._reduction import Common, Mode, Reduction
 
 
 def binary_cross_entropy(
@@ -45,9 +43,10 @@ def binary_cross_entropy(
 
     The other options are those of ``sparse_cross_entropy``.
     """
+    common = Common(where, weights, reduction, normalizer, batch_axis_name)
     return _loss(
-        "logits", logits, labels, ignore_index, pos_weight, label_smoothing, focal_gamma, forward_mode,
-        where, weights, reduction, normalizer, batch_axis_name,
+        logits, labels, common, from_logits=True, ignore_index=ignore_index, pos_weight=pos_weight,
+        label_smoothing=label_smoothing, focal_gamma=focal_gamma, forward_mode=forward_mode,
     )  # fmt: skip
 
 
@@ -73,23 +72,26 @@ def binary_log_loss(
     >>> print(f"{jxent.binary_log_loss([0.9, 0.2], [1, 0]):.4f}")
     0.1643
     """
+    common = Common(where, weights, reduction, normalizer, batch_axis_name)
     return _loss(
-        "probs", probs, labels, ignore_index, pos_weight, label_smoothing, focal_gamma, forward_mode,
-        where, weights, reduction, normalizer, batch_axis_name,
+        probs, labels, common, from_logits=False, ignore_index=ignore_index, pos_weight=pos_weight,
+        label_smoothing=label_smoothing, focal_gamma=focal_gamma, forward_mode=forward_mode,
     )  # fmt: skip
 
 
 def _loss(
-    name: str,
     predictions: ArrayLike,
     labels: ArrayLike,
+    common: Common,
+    *,
+    from_logits: bool,
     ignore_index: int | None,
     pos_weight: ArrayLike | None,
     label_smoothing: Scalar,
     focal_gamma: Scalar,
     forward_mode: bool,
-    *common: Any,
 ) -> Array:
+    name = "logits" if from_logits else "probs"
     predictions = _inputs.floats(name, predictions)
     shape, dtype = predictions.shape, _inputs.compute_dtype(predictions)
     labels = _labels.binary_labels(labels, name, shape)
@@ -101,8 +103,8 @@ def _loss(
         )
     options = _inputs.options(dtype, label_smoothing=label_smoothing, focal_gamma=focal_gamma)
     return run(
-        _body, predictions, labels, pos_weight, options, Reduction.parse(shape, dtype, *common),
-        from_logits=name == "logits", ignore_index=_labels.ignore_index(ignore_index), forward_mode=forward_mode,
+        _body, predictions, labels, pos_weight, options, Reduction.parse(shape, dtype, common),
+        from_logits=from_logits, ignore_index=_labels.ignore_index(ignore_index), forward_mode=forward_mode,
         class_axis=None,
     )  # fmt: skip
 

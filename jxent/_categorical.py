@@ -10,9 +10,9 @@ from jxent._derivatives import Arrays
 from jxent._dispatch import Result, run
 from jxent._inputs import ArrayLike, AxisName, Scalar
 from jxent._labels import Labels
-from jxent._metrics import make_aux
+from jxent._metrics import aux_statistics, make_aux
 from jxent._objective import Objective
-from jxent._reduction import Mode, Positions, Reduction
+from jxent._reduction import Common, Mode, Positions, Reduction
 
 
 def sparse_cross_entropy(
@@ -80,7 +80,7 @@ def sparse_cross_entropy(
         label_smoothing=label_smoothing, focal_gamma=focal_gamma, z_loss=z_loss,
         temperature=temperature, softcap=softcap,
     )  # fmt: skip
-    reducer = Reduction.parse(labels.shape, dtype, where, weights, reduction, normalizer, batch_axis_name)
+    reducer = Reduction.parse(labels.shape, dtype, Common(where, weights, reduction, normalizer, batch_axis_name))
     return run(
         _body, logits, labels, objective, reducer,
         axis=axis, ignore_index=_labels.ignore_index(ignore_index), return_aux=return_aux, forward_mode=forward_mode,
@@ -123,7 +123,7 @@ def cross_entropy(
         logits.shape[axis], dtype, class_weights, class_axis_name,
         label_smoothing=label_smoothing, z_loss=z_loss, temperature=temperature, softcap=softcap,
     )  # fmt: skip
-    reducer = Reduction.parse(shape, dtype, where, weights, reduction, normalizer, batch_axis_name)
+    reducer = Reduction.parse(shape, dtype, Common(where, weights, reduction, normalizer, batch_axis_name))
     return run(
         _body, logits, labels, objective, reducer,
         axis=axis, ignore_index=None, return_aux=return_aux, forward_mode=forward_mode, class_axis=axis,
@@ -138,8 +138,8 @@ def evaluate(
     objective: Objective,
     return_aux: bool,
     forward_mode: bool,
-) -> Arrays:
-    """The statistics of each position, with its weighted ``loss``."""
+) -> tuple[Arrays, Positions, Array | None]:
+    """Each position's weighted ``loss`` and statistics for ``Aux``; the positions left; their weight in the mean."""
     stats = _softmax.statistics(
         logits,
         axis,
@@ -156,7 +156,10 @@ def evaluate(
         smoothed=objective.smoothed,
         extras=return_aux,
     )
-    return stats | {"loss": objective.loss(stats, positions.narrowed(lax.is_finite(stats["nll"])), labels.index)}
+    positions = objective.narrowed(stats, positions, labels.index)
+    outputs = {"loss": objective.loss(stats, positions, labels.index)}
+    outputs |= aux_statistics(stats, positions) if return_aux else {}
+    return outputs, positions, objective.weight(stats, positions, labels.index)
 
 
 def _body(
@@ -173,9 +176,7 @@ def _body(
     classes, dtype = objective.classes, reduction.dtype
     labels, present, check = _labels.read(given, logits.ndim, classes, axis, dtype, ignore_index)
     positions, faults = reduction.positions(present, [check, *objective.checks(reduction)])
-    stats = evaluate(logits, axis, labels, positions, objective, return_aux, forward_mode)
-    positions = positions.narrowed(lax.is_finite(stats["nll"]))
-    weight = objective.weight(stats, positions, labels.index)
+    stats, positions, weight = evaluate(logits, axis, labels, positions, objective, return_aux, forward_mode)
     loss = reduction.reduce(stats["loss"], positions, weight)
     if not return_aux:
         return loss, None, faults

@@ -1,7 +1,7 @@
 """Walk the kept positions in chunks, so that only one chunk's logits exist at a time. Knows no loss option.
 
-A ``step`` maps a chunk's logits to per-position outputs, one of them ``"loss"``. The walk differentiates it inside
-the loop, while the logits are at hand.
+A ``chunk_loss`` maps a chunk's logits to per-position outputs, one of them ``"loss"``. The walk differentiates it
+inside the loop, while the logits are at hand.
 """
 
 import dataclasses
@@ -39,12 +39,12 @@ class Operands(NamedTuple):
         return Operands(heads, jax.tree.map(on_positions, self.positions), jax.tree.map(on_shared, self.shared))
 
 
-Step = Callable[[tuple[Array, ...], Any, Any, Classes], Arrays]
+ChunkLoss = Callable[[tuple[Array, ...], Any, Any, Classes], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
-    step: Step
+    chunk_loss: ChunkLoss
     projection: Projection
     chunk_size: int | None
     summed: bool  # Whether only the sum of "loss" is wanted.
@@ -52,7 +52,7 @@ class Walk:
     class_axes: tuple[str, ...]
 
     def __call__(self, operands: Operands, keep: Array) -> Arrays:
-        """The step's outputs at every position, and 0 at those not to ``keep``."""
+        """The chunk loss's outputs at every position, and 0 at those not to ``keep``."""
         batch_axes = _sharding.varying((operands, keep)) - set(self.class_axes)
         # Marked out here, the gradients are summed over the devices once, after the loop.
         operands, keep = _sharding.vary((operands, keep), batch_axes)
@@ -72,16 +72,19 @@ class Walk:
             # The cotangent of a sum is one number, so its gradients can be formed now and scaled later.
             ones = {"loss": jnp.ones_like(keep, self.projection.dtype)} if self.summed else {}
             outputs, gradients = self._loop(operands, keep, ones, wanted if self.summed else ())
-            return self._finish(outputs), (operands, keep, dict.fromkeys(wanted), gradients)
+            # JAX 0.10 mixes up residuals whose structure depends on what is perturbed, so that goes in their shapes.
+            leaves = range(len(jax.tree.leaves(operands)))
+            marks = [jnp.zeros(int(i in wanted), bool) for i in leaves]
+            return self._finish(outputs), (operands, keep, marks, [gradients.get(i, jnp.zeros(0)) for i in leaves])
 
         def backward(saved: Any, cotangents: dict[str, Any]) -> tuple[Operands, None]:
-            operands, keep, wanted, gradients = saved
-            cotangents = nonzero(cotangents)
+            operands, keep, marks, unscaled = saved
+            wanted, cotangents = tuple(i for i, mark in enumerate(marks) if mark.size), nonzero(cotangents)
             if self.summed and set(cotangents) == {"loss"}:
-                gradients = {i: gradient * cotangents["loss"] for i, gradient in gradients.items()}
+                gradients = {i: unscaled[i] * cotangents["loss"] for i in wanted}
             else:
                 cotangents = {name: jnp.broadcast_to(x, keep.shape) for name, x in cotangents.items()}
-                gradients = self._loop(operands, keep, cotangents, tuple(wanted))[1] if cotangents else {}
+                gradients = self._loop(operands, keep, cotangents, wanted)[1] if cotangents else {}
             leaves, structure = jax.tree.flatten(operands)
             rounded = [gradients[i].astype(x.dtype) if i in gradients else None for i, x in enumerate(leaves)]
             return jax.tree.unflatten(structure, rounded), None
@@ -131,13 +134,13 @@ class Walk:
     def _differentiate(self, chunk: Operands, cotangents: Arrays) -> tuple[Arrays, list[Array]]:
         """One chunk's outputs, and its part of the gradient of every leaf. The compiler drops the unused ones."""
 
-        def step(*arguments: Any) -> tuple[Arrays, Arrays]:
-            outputs = self._step(*arguments)
+        def chunk_loss(*arguments: Any) -> tuple[Arrays, Arrays]:
+            outputs = self._from_logits(*arguments)
             return {name: outputs[name] for name in cotangents}, outputs
 
-        # Through vjp even without cotangents: a Hessian-vector product needs the step's forward rule.
+        # Through vjp even without cotangents: a Hessian-vector product needs the chunk loss's forward rule.
         logits = tuple(map(self.projection.logits, chunk.heads))
-        _, pull, outputs = jax.vjp(step, logits, chunk.positions, chunk.shared, has_aux=True)
+        _, pull, outputs = jax.vjp(chunk_loss, logits, chunk.positions, chunk.shared, has_aux=True)
         if not cotangents:
             return outputs, []
         on_logits, *others = pull(cotangents)
@@ -162,11 +165,11 @@ class Walk:
     def _finish(self, outputs: Arrays) -> Arrays:
         return outputs | {"loss": outputs["loss"].sum()} if self.summed else outputs
 
-    def _step(self, logits: tuple[Array, ...], positions: Any, shared: Any) -> Arrays:
-        return self.step(logits, positions, shared, Classes(logits[0].shape[1], self.class_axes))
+    def _from_logits(self, logits: tuple[Array, ...], positions: Any, shared: Any) -> Arrays:
+        return self.chunk_loss(logits, positions, shared, Classes(logits[0].shape[1], self.class_axes))
 
     def _evaluate(self, chunk: Operands) -> Arrays:
-        return self._step(tuple(map(self.projection.logits, chunk.heads)), chunk.positions, chunk.shared)
+        return self._from_logits(tuple(map(self.projection.logits, chunk.heads)), chunk.positions, chunk.shared)
 
     def _with_chunk_size(self, run: Callable[[int], Any], operands: Operands, count: int) -> Any:
         classes = operands.heads[0].kernel.shape[1]

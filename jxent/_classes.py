@@ -24,7 +24,7 @@ def headroom(logits: Array, stored_as: np.dtype) -> Array:
     return lax.stop_gradient(logits) - max(-9.9e8, float(jnp.finfo(stored_as).min))
 
 
-def without(index: Array, numbers: Array, values: Array) -> Array:
+def zeroed_at(index: Array, numbers: Array, values: Array) -> Array:
     """``values`` with 0 at the class ``index``. ``numbers`` are from ``Classes.numbers``."""
     if numbers.dtype == jnp.int32:
         return jnp.where(numbers == index[None], 0, values)
@@ -65,7 +65,7 @@ class Classes:
         return lax.broadcasted_iota(jnp.int32, (self.size,) + (1,) * (ndim - 1), 0) + self._first()
 
     def numbers(self, ndim: int) -> Array:
-        """``indices`` for ``without``: floats where that saves a select in a long sum."""
+        """``indices`` for ``zeroed_at``: floats where that saves a select in a long sum."""
         indices = self.indices(ndim)
         return indices.astype(jnp.float32) if self.size > SHORT and self.count <= _EXACT else indices
 
@@ -90,8 +90,10 @@ class Classes:
             first = jnp.where(row.astype(peak.dtype) == peak[None], indices, self.count).min(0)
             return lax.pmin(first, self.names) if self.names else first
 
+        bounded = jnp.minimum(peak, jnp.finfo(peak.dtype).max)  # So that +inf less itself is no NaN.
+
         def rank(row: Array, numbers: Array) -> Array:
-            return step(peak[None] - row.astype(peak.dtype)) * -self.count - numbers
+            return step(bounded[None] - row.astype(peak.dtype)) * -self.count - numbers
 
         return (-self._max(rank, row, indices.astype(peak.dtype))).astype(jnp.int32)
 

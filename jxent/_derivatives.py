@@ -56,11 +56,12 @@ def with_pullback(measure: Measure, pullback: Pullback, inputs: Arrays, forward_
     def forward(primals: dict[str, Any]) -> tuple[Arrays, Any]:
         inputs = {name: primal.value for name, primal in primals.items()}
         outputs = plain(inputs)  # Not `reverse`: a Hessian pushes tangents through this rule.
-        return outputs, (inputs, outputs, {name: None for name, primal in primals.items() if primal.perturbed})
+        return outputs, (inputs, outputs)
 
     def backward(saved: Any, cotangents: dict[str, Any]) -> tuple[dict[str, Array | None]]:
-        inputs, outputs, wanted = saved
-        gradients = pull(inputs, outputs, nonzero(cotangents), wanted)
+        inputs, outputs = jax.tree.map(jnp.asarray, saved)  # A constant comes back as a Python scalar.
+        floats = [name for name, value in inputs.items() if jnp.issubdtype(value.dtype, jnp.floating)]
+        gradients = pull(inputs, outputs, nonzero(cotangents), floats)
         return ({name: gradients.get(name) for name in inputs},)
 
     reverse = jax.custom_vjp(measure)

@@ -9,19 +9,21 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from jxent import _inputs, _sharding
-from jxent._faults import Fault, report
+from jxent._faults import Fault, merged_under_vmap, report
 from jxent._metrics import Aux
 
 Result = tuple[Array, Aux | None, list[Fault]]
 
 
 def run(body: Callable[..., Result], predictions: Any, *arguments: Any, class_axis: int | None, **fixed: Any) -> Any:
-    """``body(predictions, *arguments, **fixed)``. ``class_axis`` is the axis of ``predictions`` that is no position.
+    """``body(predictions, *arguments, **fixed)``.
 
+    The results lie like the first array in ``predictions`` (logits, or a head's hidden states), less ``class_axis``.
     Compiling here makes an eager call one dispatch, and lets it fuse as it would under the caller's ``jit``.
     """
     loss, aux, faults = _compiled(body, class_axis, tuple(fixed.items()), predictions, *arguments)
-    report(faults)
+    # checkify sorts a batch of reports, which it cannot do along an Explicit mesh axis.
+    report(merged_under_vmap(faults) if _sharding.mesh_of(predictions).explicit_axes else faults)
     return loss if aux is None else (loss, aux)
 
 

@@ -6,7 +6,7 @@ from jxent import _inputs, _kl, _sharding, _softmax
 from jxent._classes import Classes
 from jxent._dispatch import Result, run
 from jxent._inputs import ArrayLike, AxisName, Options, Scalar
-from jxent._reduction import Mode, Positions, Reduction
+from jxent._reduction import Common, Mode, Positions, Reduction
 
 
 def entropy(logits: ArrayLike, *, axis: int = -1, temperature: Scalar = 1.0) -> Array:
@@ -17,7 +17,7 @@ def entropy(logits: ArrayLike, *, axis: int = -1, temperature: Scalar = 1.0) -> 
     """
     logits = _inputs.floats("logits", logits)
     axis, dtype = _inputs.class_axis("logits", logits, axis), _inputs.compute_dtype(logits)
-    reduction = Reduction.parse(_inputs.without(logits.shape, axis), dtype, None, None, "none", None, None)
+    reduction = Reduction.parse(_inputs.without(logits.shape, axis), dtype, Common(reduction="none"))
     return run(_entropy, logits, _inputs.options(dtype, temperature=temperature), reduction, axis=axis, class_axis=axis)
 
 
@@ -62,7 +62,7 @@ def kl_divergence(
     dtype, shape = _inputs.compute_dtype(logits, target_logits), _inputs.without(logits.shape, axis)
     return run(
         _divergence, logits, target_logits, _inputs.options(dtype, temperature=temperature),
-        Reduction.parse(shape, dtype, where, weights, reduction, normalizer, batch_axis_name),
+        Reduction.parse(shape, dtype, Common(where, weights, reduction, normalizer, batch_axis_name)),
         axis=axis, classes=Classes(logits.shape[axis], _inputs.axis_names(class_axis_name)),
         forward_mode=forward_mode, class_axis=axis,
     )  # fmt: skip

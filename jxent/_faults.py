@@ -1,7 +1,7 @@
 """Bad values: an error where they are concrete, a checkify report where they are traced."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,20 @@ def _fault(bad: Array, value: Array, message: str) -> Fault:
     # XLA's CPU maximum can skip NaN, so NaN is what is left when nothing else was bad.
     worst = jnp.where(bad, value, -jnp.inf).max(initial=-jnp.inf)
     return Fault(bad.any(), jnp.where(worst == -jnp.inf, jnp.nan, worst), message)
+
+
+def merged_under_vmap(faults: list[Fault]) -> list[Fault]:
+    """The same faults, except that ``vmap`` gives one of each for its whole batch."""
+    if not any(isinstance(fault.found, jax.core.Tracer) for fault in faults):
+        return faults
+    identity = jax.custom_batching.custom_vmap(lambda faults: faults)
+
+    @identity.def_vmap
+    def merge(_: int, __: Any, faults: list[Fault]) -> tuple[list[Fault], Any]:
+        merged = merged_under_vmap([_fault(fault.found, fault.value, fault.message) for fault in faults])
+        return merged, jax.tree.map(lambda _: False, merged)
+
+    return identity(faults)
 
 
 def report(faults: Sequence[Fault]) -> None:

@@ -24,8 +24,8 @@ def array(name: str, value: ArrayLike) -> Array:
     """A JAX array of real numbers."""
     if not isinstance(value, jax.Array):
         try:
-            value = _saturate(value) if isinstance(value, np.ndarray) else value
-            value = jnp.asarray(value)
+            in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+            value = jnp.asarray(value if in_jax else _saturate(np.asarray(value)))
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}: {error}") from None
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
@@ -75,7 +75,7 @@ def class_axis(name: str, predictions: Array, axis: int, shards: int = 1) -> int
     if shape[axis] * shards < 2:
         raise ValueError(
             f"{name} has shape {shape}, with {shape[axis]} class on axis {axis}: at least 2 are needed. For one "
-            "score per example use jxent.binary_cross_entropy; if the classes lie on another axis, pass axis."
+            "score per example use jxent.binary_cross_entropy; otherwise check which axis holds the classes."
         )
     return axis % len(shape)
 
@@ -138,8 +138,10 @@ def options(dtype: np.dtype, **given: Scalar | None) -> Options:
         off, holds, text = _RANGES[name]
         if value is None and off is None:
             continue
-        if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
-            raise TypeError(f"{name} must be a number, got {value!r}.")
+        if value is None:
+            raise TypeError(f"{name} must be a number; {off} turns it off.")
+        if not isinstance(value, int | float | np.generic | np.ndarray):  # Those stay concrete, even under jit.
+            value = array(name, value)
         if getattr(value, "shape", ()) != ():
             raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}.")
         if isinstance(value, jax.core.Tracer):

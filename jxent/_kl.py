@@ -35,26 +35,21 @@ def divergence(
     forward_mode: bool,
 ) -> Array:
     """KL(softmax(target_logits) ‖ softmax(logits)) at each position."""
-    position = {"counts": counts}
-    for side, x in zip(_SIDES, (logits, target_logits), strict=True):
-        stats = _softmax.statistics(
-            x, axis, classes, dtype, counts=counts, temperature=temperature, forward_mode=forward_mode
-        )
-        position |= {side + name: stats[name] for name in ("peak", "log_sum")}
     measure, pullback = functools.partial(_measure, classes), functools.partial(_pullback, classes)
 
     def row_divergence(by_class: Arrays, position: Arrays, shared: Arrays) -> Array:
-        row = _sharding.vary_alike(by_class | position | shared, classes.names, by_class)
+        peaks = {side + "peak": classes.max(by_class[side + "logits"], dtype) for side in _SIDES}
+        row = _sharding.vary_alike(by_class | position | shared | peaks, classes.names, by_class)
         return with_pullback(measure, pullback, row, forward_mode)["kl"]
 
     by_class = {"logits": logits, "target_logits": target_logits}
-    return lift(row_divergence, axis, by_class, position, given(temperature=temperature))
+    return lift(row_divergence, axis, by_class, {"counts": counts}, given(temperature=temperature))
 
 
 def _log_ratio(student: Scores, teacher: Scores, log_sums: Array, bound: Callable[[Array], Array]) -> Array:
     """``d``, given the teacher's ``log_sum`` less the student's. ``bound`` deals with infinite differences."""
     # Close logits subtract exactly, so shift them first only if the rows lie at different offsets.
-    apart = (jnp.abs(teacher.peak - student.peak) > 8) | (jnp.abs(teacher.peak) > 1e8)
+    apart = (jnp.abs(teacher.peak - student.peak) > 0.25) | (jnp.abs(teacher.peak) > 1e8)
     logits, target = (side.wide() - jnp.where(apart, side.peak, 0)[None] for side in (student, teacher))
     between_peaks = jnp.where(apart | jnp.isnan(teacher.peak - student.peak), 0, teacher.peak - student.peak)
     return student.cool(bound(jnp.maximum(target, -FAR) - logits) - between_peaks[None]) - log_sums
@@ -70,7 +65,12 @@ def _series(d: Array) -> Array:
 
 
 def _measure(classes: Classes, row: Arrays) -> Arrays:
-    log_sum, target_log_sum = (row[side + "log_sum"][None] for side in _SIDES)
+    result = {}
+    for side in _SIDES:
+        scores = Scores.of(row, side)
+        anchor = classes.argmax(scores.logits, scores.peak)
+        result[side + "log_sum"] = _softmax.normalise(classes, scores, anchor)["log_sum"]
+    log_sum, target_log_sum = (result[side + "log_sum"][None] for side in _SIDES)
 
     def parts(row: Arrays) -> tuple[Array, Array, Array]:
         student, teacher = (Scores.of(row, side) for side in _SIDES)
@@ -86,20 +86,25 @@ def _measure(classes: Classes, row: Arrays) -> Arrays:
         return is_far * (jnp.exp(Scores.of(row).shifted() - log_sum) + q * (gate(d, step(q)) - 1))
 
     # Two passes, because XLA's CPU back end would not fuse a term as long as both together.
-    return {"kl": classes.sum(near, row) + classes.sum(far, row)}
+    return result | {"kl": classes.sum(near, row) + classes.sum(far, row)}
 
 
 def _pullback(classes: Classes, row: Arrays, outputs: Arrays, cotangents: Arrays) -> Arrays:
     student, teacher = (Scores.of(row, side) for side in _SIDES)
-    log_sum, target_log_sum = (_softmax.muted(row[side + "log_sum"], row["counts"]) for side in _SIDES)
+    log_sum, target_log_sum = (_softmax.muted(outputs[side + "log_sum"], row["counts"]) for side in _SIDES)
     p, q = jnp.exp(student.finite() - log_sum), jnp.exp(teacher.finite() - target_log_sum)
     # Out there q is 0 or the divergence infinite, so any finite value will do.
     d = _log_ratio(student, teacher, target_log_sum - log_sum, lambda x: jnp.where(jnp.abs(x) < FAR, x, FAR))
     near = jnp.abs(d) <= _NEAR
     small = jnp.where(near, d, 0)
-    cotangent = cotangents["kl"][None]
-    own = student.pull(classes, cotangent * jnp.where(near, q * (_series(small) - small), p - q))
-    other = teacher.pull(classes, cotangent * q * (d - _softmax.muted(outputs["kl"], row["counts"])))
+    kl = _softmax.muted(outputs["kl"], row["counts"])
+
+    def pull(scores: Scores, slopes: Arrays) -> Arrays:
+        terms = (cotangents[name][None] * slope for name, slope in slopes.items() if name in cotangents)
+        return scores.pull(classes, sum(terms, jnp.zeros_like(p)))
+
+    own = pull(student, {"kl": jnp.where(near, q * (_series(small) - small), p - q), "log_sum": p})
+    other = pull(teacher, {"kl": q * (d - kl), "target_log_sum": q})
     if "temperature" in own:
         own["temperature"] += other["temperature"]
     return own | {"target_logits": other["logits"]}

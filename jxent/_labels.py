@@ -43,7 +43,7 @@ def index_labels(labels: ArrayLike, name: str, shape: Shape, axis: int) -> Array
     if labels.shape != positions:
         raise ValueError(
             f"labels has shape {labels.shape}, but {name} of shape {shape} with classes on axis {axis} needs class "
-            f"indices of shape {positions}."
+            f"indices of shape {positions}." + (" Predictions come first." if labels.ndim > len(shape) else "")
         )
     if jnp.issubdtype(labels.dtype, jnp.floating) and labels.dtype.itemsize < 4:
         raise TypeError(

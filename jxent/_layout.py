@@ -30,11 +30,14 @@ class Layout:
     def choose(cls, hidden: Array, kernel: Array, class_axis_name: AxisName) -> "Layout":
         """Follow Explicit axes. Auto axes hide the inputs' layout, so they split positions, where they divide."""
         mesh = _sharding.mesh_of((hidden, kernel))
-        positions = [_inputs.axis_names(axes) for axes in _sharding.spec_of(hidden)[:-1]]
+        if mesh.manual_axes:  # The compiler cannot transpose one shard_map nested in another.
+            return cls((), ())
+        asked = _inputs.axis_names(class_axis_name)
+        spec = map(_inputs.axis_names, _sharding.spec_of(hidden)[:-1])
+        positions = [tuple(name for name in axes if name not in asked) for axes in spec]
         taken = sum(positions, ())
-        named = _inputs.axis_names(_sharding.spec_of(kernel)[1]) + _inputs.axis_names(class_axis_name)
-        free = mesh.auto_axes + mesh.explicit_axes
-        classes = tuple(name for name in dict.fromkeys(named) if name in free and name not in taken)
+        named = _inputs.axis_names(_sharding.spec_of(kernel)[1]) + asked
+        classes = tuple(name for name in dict.fromkeys(named) if name in mesh.axis_names and name not in taken)
 
         def divides(size: int, axes: Axes) -> bool:
             return size % math.prod(mesh.shape[name] for name in axes) == 0
@@ -70,7 +73,7 @@ class Layout:
             mesh=mesh,
             in_specs=(specs, positions),
             out_specs=(P(), positions),
-            axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+            axis_names=set(batch_axes + self.classes),
         )(operands, keep)
         return outputs if total is None else outputs | {"loss": total}
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jxent import _categorical, _divergence, _inputs, _labels, _layout, _sharding
-from jxent._chunking import Operands, Step, Walk
+from jxent._chunking import ChunkLoss, Operands, Walk
 from jxent._classes import Classes
 from jxent._derivatives import Arrays
 from jxent._dispatch import Result, run
@@ -19,7 +19,7 @@ from jxent._layout import Layout
 from jxent._metrics import make_aux
 from jxent._objective import Objective
 from jxent._projection import Head, Projection
-from jxent._reduction import Mode, Positions, Reduction
+from jxent._reduction import Common, Mode, Positions, Reduction
 
 
 def linear_cross_entropy(
@@ -78,11 +78,11 @@ def linear_cross_entropy(
         label_smoothing=label_smoothing, focal_gamma=focal_gamma, z_loss=z_loss,
         temperature=temperature, softcap=softcap,
     )  # fmt: skip
-    reducer = Reduction.parse(shape, dtype, where, weights, reduction, normalizer, batch_axis_name)
-    step = _cross_entropy_step(return_aux, forward_mode)
+    reducer = Reduction.parse(shape, dtype, Common(where, weights, reduction, normalizer, batch_axis_name))
+    chunk_loss = _cross_entropy_of_chunk(return_aux, forward_mode)
     return run(
         _cross_entropy, head, labels, objective, reducer,
-        walk=_walk(step, reducer, chunk_size, precision, forward_mode, class_axes),
+        walk=_walk(chunk_loss, reducer, chunk_size, precision, forward_mode, class_axes),
         layout=Layout.choose(head.hidden, head.kernel, class_axis_name),
         ignore_index=_labels.ignore_index(ignore_index), class_axis=len(shape),
     )  # fmt: skip
@@ -127,10 +127,10 @@ def linear_kl_divergence(
             "the number of features may differ."
         )
     dtype = _inputs.compute_dtype(head.hidden, head.kernel, target.hidden, target.kernel)
-    reducer = Reduction.parse(shape[:-1], dtype, where, weights, reduction, normalizer, batch_axis_name)
+    reducer = Reduction.parse(shape[:-1], dtype, Common(where, weights, reduction, normalizer, batch_axis_name))
     return run(
         _kl_divergence, head, target, _inputs.options(dtype, temperature=temperature), reducer,
-        walk=_walk(_divergence_step(forward_mode), reducer, chunk_size, precision, forward_mode, class_axes),
+        walk=_walk(_divergence_of_chunk(forward_mode), reducer, chunk_size, precision, forward_mode, class_axes),
         layout=Layout.choose(head.hidden, head.kernel, class_axis_name), class_axis=len(shape) - 1,
     )  # fmt: skip
 
@@ -144,7 +144,7 @@ def _parse_head(
 
 
 def _walk(
-    step: Step,
+    chunk_loss: ChunkLoss,
     reduction: Reduction,
     chunk_size: int | None,
     precision: jax.lax.PrecisionLike,
@@ -154,7 +154,7 @@ def _walk(
     if chunk_size is not None and _inputs.integer("chunk_size", chunk_size) < 1:
         raise ValueError(f"chunk_size must be a positive number of positions, or None; got {chunk_size}.")
     projection = Projection(reduction.dtype, precision)
-    return Walk(step, projection, chunk_size, reduction.mode != "none", forward_mode, class_axes)
+    return Walk(chunk_loss, projection, chunk_size, reduction.mode != "none", forward_mode, class_axes)
 
 
 def _with_sound_hidden(positions: Positions, *heads: Head) -> Positions:
@@ -164,25 +164,23 @@ def _with_sound_hidden(positions: Positions, *heads: Head) -> Positions:
     return positions
 
 
-# The steps are cached so that equal options give the same function, and so the same compiled program.
+# These are cached so that equal options give the same function, and so the same compiled program.
 @functools.cache
-def _cross_entropy_step(return_aux: bool, forward_mode: bool) -> Step:
-    def step(logits: tuple[Array, ...], chunk: Any, objective: Objective, classes: Classes) -> Arrays:
+def _cross_entropy_of_chunk(return_aux: bool, forward_mode: bool) -> ChunkLoss:
+    def chunk_loss(logits: tuple[Array, ...], chunk: Any, objective: Objective, classes: Classes) -> Arrays:
         labels, positions = chunk
         objective = dataclasses.replace(objective, classes=classes)
-        stats = _categorical.evaluate(logits[0], 1, labels, positions, objective, return_aux, forward_mode)
-        names = ("loss", "nll", "log_z", "entropy", "prediction") if return_aux else ("loss",)
-        return {name: stats[name] for name in names}
+        return _categorical.evaluate(logits[0], 1, labels, positions, objective, return_aux, forward_mode)[0]
 
-    return step
+    return chunk_loss
 
 
 @functools.cache
-def _divergence_step(forward_mode: bool) -> Step:
-    def step(logits: tuple[Array, ...], positions: Positions, options: Options, classes: Classes) -> Arrays:
+def _divergence_of_chunk(forward_mode: bool) -> ChunkLoss:
+    def chunk_loss(logits: tuple[Array, ...], positions: Positions, options: Options, classes: Classes) -> Arrays:
         return {"loss": _divergence.evaluate(logits[0], logits[1], 1, classes, positions, options, forward_mode)}
 
-    return step
+    return chunk_loss
 
 
 def _cross_entropy(

@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jxent._derivatives import Arrays
-from jxent._objective import times
 from jxent._pytree import pytree
-from jxent._reduction import Positions
+from jxent._reduction import Positions, times
 
 
 class Aux(NamedTuple):
@@ -39,12 +38,17 @@ class Aux(NamedTuple):
     correct: Array
 
 
+def aux_statistics(stats: Arrays, positions: Positions) -> Arrays:
+    """The statistics that ``make_aux`` needs."""
+    result = positions.clean({name: stats[name] for name in ("nll", "log_z", "entropy")})
+    predicted = positions.keep & ~jnp.isnan(result["log_z"])
+    return result | {"prediction": jnp.where(predicted, stats["prediction"], -1)}
+
+
 def make_aux(stats: Arrays, positions: Positions, weight: Array | None, correct: Array) -> Aux:
-    positions = positions.narrowed(jnp.isfinite(stats["nll"]))
-    nll, log_z, entropy = positions.clean((stats["nll"], stats["log_z"], stats["entropy"]))
-    predicted = positions.keep & ~jnp.isnan(log_z)
-    prediction = jnp.where(predicted, stats["prediction"], -1)
-    correct &= predicted & ~positions.bad
+    nll, log_z, entropy = stats["nll"], stats["log_z"], stats["entropy"]
+    prediction = jnp.where(positions.keep, stats["prediction"], -1)
+    correct &= (prediction >= 0) & ~positions.bad
     sample_weight = positions.clean(positions.weights)
     weight = sample_weight if weight is None else weight
     return Aux(nll * positions.poison(), weight, sample_weight, log_z, entropy, prediction, correct)

@@ -1,13 +1,8 @@
 """From per-position statistics to losses. Smoothing, class weights, focal loss and z-loss are all here."""
 
-import functools
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 
 from jxent import _inputs
 from jxent._classes import Classes
@@ -15,29 +10,11 @@ from jxent._derivatives import Arrays
 from jxent._faults import Check
 from jxent._inputs import ArrayLike, AxisName, Options, Scalar
 from jxent._pytree import pytree, static
-from jxent._reduction import Positions, Reduction
-
-
-@jax.custom_jvp
-def times(factor: Array, value: Array) -> Array:
-    """A product in which 0·inf is 0, as in 0·log 0."""
-    # Infinities stay out of the product itself, which a compiler may expand: (1 - t)·inf to inf - t·inf.
-    return jnp.where(jnp.isinf(value), jnp.where(factor == 0, 0, jnp.sign(factor) * value), factor * value)
-
-
-def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    # By hand, so that the gradient of a loss does not need the loss itself, which would be kept in a temporary.
-    factor, value = primals
-    slopes = (jnp.where(jnp.isinf(value), 0, value), factor)
-    terms = [t * slope for t, slope in zip(tangents, slopes, strict=True) if not isinstance(t, SymbolicZero)]
-    return times(factor, value), functools.reduce(jnp.add, terms)
-
-
-times.defjvp(_times_jvp, symbolic_zeros=True)
+from jxent._reduction import Positions, Reduction, times
 
 
 def _focal(miss: Array, loss: Array, gamma: Array) -> Array:
-    """``miss**gamma · loss``, whose derivatives are finite at both ends of the range."""
+    """``miss**gamma · loss``, whose gradient is finite at both ends of the range."""
     hit = miss == 0
     factor = jnp.where(hit, (gamma == 0).astype(miss.dtype), jnp.where(hit, 1, miss) ** gamma)
     return times(jnp.where(jnp.isinf(loss) & ~hit, 1, factor), loss)
@@ -77,6 +54,12 @@ class Objective:
             checks += reduction.weight_checks("class_weights", self.classes.min(self.class_weights, reduction.dtype))
         return checks
 
+    def narrowed(self, stats: Arrays, positions: Positions, index: Array | None) -> Positions:
+        """Drop the positions of weight 0 whose loss is not finite."""
+        if not positions.weighted:
+            return positions
+        return positions.narrowed(jnp.isfinite(self._unweighted(stats, positions, index) + stats["nll"]))
+
     def weight(self, stats: Arrays, positions: Positions, index: Array | None) -> Array | None:
         """Each position's weight in the mean, if class weights change it. Only label rows need ``stats``."""
         if self.class_weights is None:
@@ -85,6 +68,9 @@ class Objective:
 
     def loss(self, stats: Arrays, positions: Positions, index: Array | None) -> Array:
         """Each position's weighted loss. ``index`` is None for label rows."""
+        return positions.weigh(self._unweighted(stats, positions, index) * positions.poison())
+
+    def _unweighted(self, stats: Arrays, positions: Positions, index: Array | None) -> Array:
         stats, options = positions.clean(stats), self.options
         class_weight = self._class_weight(stats, positions, index)
         loss = stats["nll"]
@@ -97,7 +83,7 @@ class Objective:
             loss = _focal(-jnp.expm1(-stats["nll"]), loss, options["focal_gamma"])
         if "z_loss" in options:
             loss += class_weight * options["z_loss"] * jnp.square(stats["log_z"])
-        return positions.weigh(loss * positions.poison())
+        return loss
 
     def _class_weight(self, stats: Arrays, positions: Positions, index: Array | None) -> Array:
         weights = self.class_weights

@@ -1,7 +1,6 @@
 """Losses for models that already end in a log-softmax or a softmax."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,7 @@ from jxent._dispatch import Result, run
 from jxent._faults import Check
 from jxent._inputs import ArrayLike, AxisName, Scalar
 from jxent._objective import Objective
-from jxent._reduction import Mode, Reduction
+from jxent._reduction import Common, Mode, Reduction
 from jxent._softmax import targets_of
 from jxent._sums import step
 
@@ -42,9 +41,10 @@ def nll_loss(
     >>> print(f"{jxent.nll_loss(jax.nn.log_softmax(jnp.array([2.0, 3.0, 4.0])), 1):.4f}")
     1.4076
     """
+    common = Common(where, weights, reduction, normalizer, batch_axis_name)
     return _loss(
-        "log_probs", log_probs, labels, axis, ignore_index, class_weights, label_smoothing, forward_mode,
-        where, weights, reduction, normalizer, batch_axis_name,
+        log_probs, labels, common, logarithms=True, axis=axis, ignore_index=ignore_index,
+        class_weights=class_weights, label_smoothing=label_smoothing, forward_mode=forward_mode,
     )  # fmt: skip
 
 
@@ -71,23 +71,26 @@ def log_loss(
     >>> print(f"{jxent.log_loss([[0.1, 0.9], [0.8, 0.2]], [1, 0]):.4f}")
     0.1643
     """
+    common = Common(where, weights, reduction, normalizer, batch_axis_name)
     return _loss(
-        "probs", probs, labels, axis, ignore_index, class_weights, label_smoothing, forward_mode,
-        where, weights, reduction, normalizer, batch_axis_name,
+        probs, labels, common, logarithms=False, axis=axis, ignore_index=ignore_index,
+        class_weights=class_weights, label_smoothing=label_smoothing, forward_mode=forward_mode,
     )  # fmt: skip
 
 
 def _loss(
-    name: str,
     predictions: ArrayLike,
     labels: ArrayLike,
+    common: Common,
+    *,
+    logarithms: bool,
     axis: int,
     ignore_index: int | None,
     class_weights: ArrayLike | None,
     label_smoothing: Scalar,
     forward_mode: bool,
-    *common: Any,
 ) -> Array:
+    name = "log_probs" if logarithms else "probs"
     predictions, labels = _inputs.floats(name, predictions), _inputs.array("labels", labels)
     shape, dtype = predictions.shape, _inputs.compute_dtype(predictions)
     axis = _inputs.class_axis(name, predictions, axis)
@@ -95,8 +98,8 @@ def _loss(
         labels = _labels.index_labels(labels, name, shape, axis)
     objective = Objective.parse(shape[axis], dtype, class_weights, label_smoothing=label_smoothing)
     return run(
-        _body, predictions, labels, objective, Reduction.parse(_inputs.without(shape, axis), dtype, *common),
-        logarithms=name == "log_probs", axis=axis, ignore_index=_labels.ignore_index(ignore_index),
+        _body, predictions, labels, objective, Reduction.parse(_inputs.without(shape, axis), dtype, common),
+        logarithms=logarithms, axis=axis, ignore_index=_labels.ignore_index(ignore_index),
         forward_mode=forward_mode, class_axis=axis,
     )  # fmt: skip
 
@@ -136,7 +139,7 @@ def _body(
         if "index" in position:
             stats["nll"] = surprise(_pick(classes, x, position["index"]))
         for name, target in targets_of(by_class | shared, included, objective.smoothed).items():
-            stats[name] = (target * jnp.where((target <= 0) & (x == -jnp.inf), 0, surprise(x))).sum(0)
+            stats[name] = (target * jnp.where((target <= 0) & (included == 0), 0, surprise(x))).sum(0)
             stats[name + "_mass"] = target.sum(0)
         return stats
 
@@ -145,7 +148,7 @@ def _body(
         return lift(row_statistics, axis, by_class, given(index=labels.index), shared)
 
     if positions.weighted:
-        positions = positions.narrowed(jnp.isfinite(statistics(predictions, labels.rows)["nll"]))
+        positions = objective.narrowed(statistics(predictions, labels.rows), positions, labels.index)
     rows = (
         None if labels.rows is None else jnp.where(jnp.expand_dims(positions.keep, axis), labels.rows.astype(dtype), 0)
     )
@@ -175,5 +178,4 @@ def _stray(classes: Classes, dtype: np.dtype, probs: Array) -> tuple[Array, Arra
         return jnp.maximum(jnp.maximum(-p, p - 1), 0) + 0 * jnp.tanh(p)  # The maximum alone could lose a NaN.
 
     excess, lowest, highest = classes.sum(outside, probs), classes.min(probs, dtype), classes.max(probs, dtype)
-    worst = jnp.where(lowest < 0, lowest, highest)
-    return excess, worst
+    return excess, jnp.where(lowest < 0, lowest, highest)

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jxent import _inputs
 from jxent._faults import Check, Fault, find
@@ -19,6 +20,24 @@ from jxent._sums import count
 
 Mode: TypeAlias = Literal["mean", "sum", "none"]
 T = TypeVar("T")
+
+
+@jax.custom_jvp
+def times(factor: Array, value: Array) -> Array:
+    """A product in which 0·inf is 0, as in 0·log 0."""
+    # Infinities stay out of the product itself, which a compiler may expand: (1 - t)·inf to inf - t·inf.
+    return jnp.where(jnp.isinf(value), jnp.where(factor == 0, 0, jnp.sign(factor) * value), factor * value)
+
+
+def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    # By hand, so that the gradient of a loss does not need the loss itself, which would be kept in a temporary.
+    factor, value = primals
+    slopes = (jnp.where(jnp.isinf(value), 0, value), factor)
+    terms = [t * slope for t, slope in zip(tangents, slopes, strict=True) if not isinstance(t, SymbolicZero)]
+    return times(factor, value), functools.reduce(jnp.add, terms)
+
+
+times.defjvp(_times_jvp, symbolic_zeros=True)
 
 
 @pytree
@@ -49,12 +68,22 @@ class Positions:
         return jnp.where(keep, predictions, 0.5) * poison
 
     def weigh(self, values: Array) -> Array:
-        return self.clean(self.weights * values)
+        return self.clean(times(self.weights, values) if self.weighted else self.weights * values)
+
+
+class Common(NamedTuple):
+    """The options that every loss shares, as given."""
+
+    where: ArrayLike | None = None
+    weights: ArrayLike | None = None
+    reduction: Mode = "mean"
+    normalizer: Scalar | None = None
+    batch_axis_name: AxisName = None
 
 
 @pytree
 class Reduction:
-    """The options that every loss shares."""
+    """Those options, checked against positions of this ``shape``."""
 
     where: Array | None
     weights: Array | None
@@ -65,16 +94,8 @@ class Reduction:
     dtype: np.dtype = static()
 
     @classmethod
-    def parse(
-        cls,
-        shape: Shape,
-        dtype: np.dtype,
-        where: ArrayLike | None,
-        weights: ArrayLike | None,
-        reduction: Mode,
-        normalizer: Scalar | None,
-        batch_axis_name: AxisName,
-    ) -> "Reduction":
+    def parse(cls, shape: Shape, dtype: np.dtype, common: Common) -> "Reduction":
+        where, weights, reduction, normalizer, batch_axis_name = common
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}.')
         if normalizer is not None and reduction != "mean":

@@ -9,7 +9,7 @@ from jxent._classes import Classes, headroom
 from jxent._derivatives import Arrays
 from jxent._sums import step
 
-FAR = 1e30  # Infinitely far for exp, yet 0 * FAR is 0.
+FAR = 1e15  # Infinitely far for exp, yet 0 * FAR * FAR, as in a second derivative, is 0.
 
 
 class Scores(NamedTuple):

@@ -56,7 +56,8 @@ def class_shards(class_axis_name: AxisName) -> int:
         if name not in jax.sharding.get_abstract_mesh().manual_axes or name not in varying(lax.axis_index(name)):
             raise ValueError(
                 f"class_axis_name={name!r} must be an axis of an enclosing jax.shard_map with check_vma=True. Under "
-                "pmap, vmap or check_vma=False the gradient would be too large; under plain jit, leave it out."
+                "pmap, vmap or check_vma=False the gradient would be too large; under plain jit, leave it out. A "
+                "fused head may also name an axis of the mesh of its inputs, or of jax.set_mesh."
             )
     return math.prod(lax.axis_size(name) for name in names)
 
@@ -68,4 +69,6 @@ def with_auto_axes(function: Callable[..., T], out_specs: Any, *arguments: Any) 
         return function(*arguments)
     shardings = jax.tree.map(functools.partial(NamedSharding, mesh), out_specs, is_leaf=lambda x: isinstance(x, P))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arguments)
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+        # An enclosing shard_map cannot save values typed with another mesh, so there they are recomputed.
+        return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*arguments)

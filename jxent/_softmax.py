@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jxent import _sharding
-from jxent._classes import Classes, lift, without
+from jxent._classes import Classes, lift, zeroed_at
 from jxent._derivatives import Arrays, given, with_pullback
 from jxent._scores import FAR, Scores
 from jxent._sums import gate, step
@@ -38,7 +38,7 @@ def statistics(
 ) -> Arrays:
     """Per-position statistics for labels given as ``index``, as ``rows`` that sum to ``mass``, or not at all.
 
-    - ``peak``, ``log_sum``, ``log_z``: the largest logit, and the log-sum-exp with and without the shift by it.
+    - ``log_sum`` and ``log_z``: the log-sum-exp, with and without the shift by the largest logit.
     - ``nll``: ``-Σ q·log p``. With ``rows``, also ``nll_mass``, which is ``Σ q``.
     - ``weighted`` and ``weighted_mass``: the same for ``class_weights·rows``.
     - If ``smoothed``, ``uniform`` and ``uniform_mass``: the same for ``class_weights`` on the classes that are not
@@ -52,11 +52,9 @@ def statistics(
 
     def row_statistics(by_class: Arrays, position: Arrays, shared: Arrays) -> Arrays:
         peak = classes.max(by_class["logits"], dtype)
-        result = {"peak": peak}
-        if extras or index is None:
-            result["prediction"] = classes.argmax(by_class["logits"], peak)
-        row = by_class | position | shared | {"peak": peak}
-        row["anchor"] = result["prediction"] if index is None else position["index"]
+        result = {"prediction": classes.argmax(by_class["logits"], peak)} if extras or index is None else {}
+        row = by_class | position | shared | result | {"peak": peak}
+        row["anchor"] = row["prediction" if index is None else "index"]
         split = ("logits", "rows", "class_weights")
         result |= with_pullback(measure, pullback, _sharding.vary_alike(row, classes.names, split), forward_mode)
         if rows is None:
@@ -80,24 +78,29 @@ def targets_of(row: Arrays, included: Array, smoothed: bool) -> Arrays:
     return targets
 
 
+def normalise(classes: Classes, scores: Scores, anchor: Array) -> Arrays:
+    """``log_sum``, and the anchor's ``-log p`` and ``1 - p``."""
+
+    def off_anchor(logits: Array, numbers: Array) -> Array:
+        return zeroed_at(anchor, numbers, jnp.exp(scores._replace(logits=logits).shifted()))
+
+    others = classes.sum(off_anchor, scores.logits, classes.numbers(scores.logits.ndim))
+    anchor_score = scores.of_logit(classes.pick(scores.logits, anchor, scores.peak.dtype))
+    rest = others + (jnp.exp(anchor_score) - 1)  # The sum of exponentials, less the peak's 1.
+    log_sum = jnp.log1p(rest)
+    return {"log_sum": log_sum, "anchor_nll": log_sum - anchor_score, "miss": others / (1 + rest)}
+
+
 def _measure(classes: Classes, smoothed: bool, extras: bool, row: Arrays) -> Arrays:
-    scores, dtype = Scores.of(row), row["peak"].dtype
+    scores = Scores.of(row)
+    result = normalise(classes, scores, row["anchor"])
     row = row | {"numbers": classes.numbers(scores.logits.ndim)}
 
-    def exponential(row: Arrays) -> Array:
-        return jnp.exp(Scores.of(row).shifted())
-
-    off_anchor = classes.sum(lambda row: without(row["anchor"], row["numbers"], exponential(row)), row)
-    anchor_score = scores.of_logit(classes.pick(scores.logits, row["anchor"], dtype))
-    rest = off_anchor + (jnp.exp(anchor_score) - 1)  # The sum of exponentials, less the peak's 1.
-    log_sum = jnp.log1p(rest)
-    result = {"log_sum": log_sum, "anchor_nll": log_sum - anchor_score, "miss": off_anchor / (1 + rest)}
-
-    def depth(row: Arrays) -> Array:
-        if scores.softcap is None or "index" in row:
+    def depth(row: Arrays, exact: bool = "rows" in row) -> Array:
+        if scores.softcap is None or not exact:
             return -Scores.of(row).shifted()
         # Exactly 0 at the peak, however the cap rounds.
-        return -without(row["anchor"], row["numbers"], Scores.of(row).shifted())
+        return -zeroed_at(row["prediction"], row["numbers"], Scores.of(row).shifted())
 
     def target(name: str, row: Arrays) -> Array:
         return targets_of(row, Scores.of(row).included(), smoothed)[name]
@@ -112,14 +115,16 @@ def _measure(classes: Classes, smoothed: bool, extras: bool, row: Arrays) -> Arr
     for name in targets_of(row, scores.included(), smoothed):
         mass = row["mass"] if name == "nll" else classes.sum(functools.partial(target, name), row)
         result[name + "_mass"] = mass
-        result[name] = mass * log_sum + classes.sum(functools.partial(weighted_depth, name), row)
+        result[name] = mass * result["log_sum"] + classes.sum(functools.partial(weighted_depth, name), row)
     if smoothed and "class_weights" in row:
         result["count"] = classes.sum(lambda row: Scores.of(row).included(), row)
     elif smoothed:
         result["count"] = result["uniform_mass"]
     if extras:
-        expected_depth = classes.sum(lambda row: exponential(row) * jnp.minimum(depth(row), FAR), row)
-        result["entropy"] = log_sum + expected_depth / (1 + rest)
+        # Anchored at the peak, whatever the label: a confident mistake has a small entropy too.
+        log_sum = (normalise(classes, scores, row["prediction"]) if "index" in row else result)["log_sum"]
+        depths = classes.sum(lambda row: jnp.exp(Scores.of(row).shifted()) * jnp.minimum(depth(row, True), FAR), row)
+        result["entropy"] = log_sum + depths * jnp.exp(-log_sum)
     return result
 
 
@@ -135,8 +140,9 @@ def _pullback(classes: Classes, smoothed: bool, row: Arrays, stats: Arrays, cota
     weightings = {"class_weights": row["class_weights"]} if "class_weights" in row else {}
     if "rows" in row:
         rows = row["rows"].astype(scores.peak.dtype)
-        weightings["rows"] = jnp.where(jnp.isfinite(rows), rows, 0)
-    targets, pull_targets = jax.vjp(lambda weightings: targets_of(weightings, scores.included(), smoothed), weightings)
+        weightings["rows"] = jnp.where(jnp.abs(rows) < FAR, rows, 0)
+    included = (scores.headroom() > 0).astype(scores.peak.dtype)  # Unlike `scores.included`, never NaN.
+    targets, pull_targets = jax.vjp(lambda weightings: targets_of(weightings, included, smoothed), weightings)
 
     log_p = scores.finite() - stats["log_sum"]
     p = jnp.exp(log_p)

@@ -20,6 +20,7 @@ class Loss(NamedTuple):
     predictions: np.ndarray
     labels: np.ndarray
     bad_label: float | None = None
+    options: dict | None = None  # Every option of its own, switched on.
 
 
 def _kl(module):
@@ -40,6 +41,12 @@ _LOGITS, _INDEX, _ROWS = normal(3, *POSITIONS, 7), indices(4, 7, *POSITIONS), un
 _PROBS, _TARGETS = uniform(6, *POSITIONS, 7, low=0.05, high=0.95), uniform(7, *POSITIONS, low=0.1, high=0.9)
 _HIDDEN = normal(8, *POSITIONS, 3)
 
+_SMOOTHED = {"label_smoothing": 0.1, "class_weights": uniform(10, 7)}
+_SOFTMAX = _SMOOTHED | {"z_loss": 0.01, "temperature": 0.7, "softcap": 4.0}
+_BINARY = {"label_smoothing": 0.1, "focal_gamma": 1.5, "pos_weight": 3.0}
+_OPTIONS = {"sparse": _SOFTMAX | {"focal_gamma": 1.5}, "rows": _SOFTMAX, "linear": _SOFTMAX, "binary": _BINARY}
+_OPTIONS |= {"binary_log": _BINARY, "nll": _SMOOTHED, "log_rows": _SMOOTHED}
+
 LOSSES = {
     "sparse": Loss(jxent.sparse_cross_entropy, reference.cross_entropy, _LOGITS, _INDEX, 7),
     "rows": Loss(jxent.cross_entropy, reference.cross_entropy, _LOGITS, _ROWS, -0.5),
@@ -51,5 +58,6 @@ LOSSES = {
     "kl": Loss(_kl(jxent), _kl(reference), _LOGITS, _ROWS),
     "linear_kl": Loss(_linear_kl(jxent, chunk_size=6), _linear_kl(reference), _HIDDEN, normal(9, *POSITIONS, 2)),
 }
+LOSSES = {name: loss._replace(options=_OPTIONS.get(name, {"temperature": 0.7})) for name, loss in LOSSES.items()}
 
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)

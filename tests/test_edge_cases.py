@@ -126,6 +126,28 @@ def test_focal_loss_of_a_certain_prediction_has_finite_gradients(gamma):
         assert all((grad == 0).all() for grad in grads)
 
 
+@SIZES
+def test_a_softcap_bounds_an_infinite_logit(classes):
+    logits = np.where(np.eye(3, classes, dtype=bool), INF, 0)
+    loss, aux = jxent.cross_entropy(logits, np.eye(classes)[[1, 2, 0]], softcap=30.0, return_aux=True)
+    np.testing.assert_allclose(loss, 30, rtol=1e-6)
+    assert aux.prediction.tolist() == [0, 1, 2]
+
+
+@SIZES
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_small_entropy_keeps_its_digits_whatever_the_label(classes, softcap):
+    logits = normal(0, 512, classes)
+    logits[:, 0] += 22
+    aux = jxent.sparse_cross_entropy(logits, np.arange(512) % 2, softcap=softcap, return_aux=True)[1]
+    expected = reference.in_float64(lambda x: reference.entropy(30 * jnp.tanh(x / 30) if softcap else x), logits)
+    np.testing.assert_allclose(aux.entropy, expected, rtol=1e-5)
+
+
+def test_label_noise_on_a_stand_in_adds_nothing():
+    np.testing.assert_allclose(jxent.nll_loss([-1e9, -1.5, -0.25], [-1e-7, 1, 0]), 1.5)
+
+
 def test_a_class_weight_of_zero_drops_nothing():
     inputs = {"logits": normal(0, 4, 3), "class_weights": np.float32([0, 1, 2])}
     options = {"labels": np.array([0, 0, 1, 2]), "label_smoothing": 0.3}

@@ -60,6 +60,15 @@ def test_entropy_and_kl_with_excluded_classes(shape, axis):
     assert jxent.kl_divergence(target, target_logits=logits, axis=axis) == np.inf
 
 
+def test_kl_has_mixed_second_derivatives():
+    def mixed(module, *inputs):
+        slope = jax.grad(lambda x, t, T: module.kl_divergence(x, target_logits=t, temperature=T), (0, 2))
+        return jax.jacfwd(slope, (1, 2))(*inputs)
+
+    inputs = np.float32([0, -np.inf, 2]), np.float32([1, -np.inf, 2]), np.float32(2)
+    assert_close(mixed(jxent, *inputs), in_float64(functools.partial(mixed, reference), *inputs))
+
+
 def test_cross_entropy_is_entropy_plus_kl():
     logits, target = normal(0, 9, 123, scale=2), normal(1, 9, 123, scale=2)
     total = jxent.entropy(target) + jxent.kl_divergence(logits, target_logits=target, reduction="none")

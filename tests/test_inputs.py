@@ -57,6 +57,7 @@ ERRORS = {
     "whole numbers.*got 0.5": lambda: sparse([0, 0.5, 1, 1]),
     "whole numbers.*got nan": lambda: sparse([0, np.nan, 1, 1]),
     r"whole numbers in \[0, 3\)": lambda: sparse(np.array([0, 2**32 + 1, 1, 1])),
+    "whole numbers in .*ignore_index": lambda: sparse([0, 2**32 + 1, 1, 1]),
     "got 156": lambda: sparse(np.uint8([0, 156, 1, 1])),
     "got -100": lambda: sparse([0, -100, 1, 1], ignore_index=None),
     r"weights\[:, None\]": lambda: jxent.binary_cross_entropy(LOGITS, LOGITS > 0, weights=np.ones(4)),

@@ -98,6 +98,20 @@ def test_grad_of_grad_raises_without_forward_mode():
         jax.grad(lambda hidden: jnp.square(slope(hidden)).sum())(HIDDEN)
 
 
+def test_gradients_do_not_depend_on_what_was_differentiated_before():
+    def loss(hidden, kernel):
+        logits = hidden @ kernel
+        return jxent.linear_cross_entropy(hidden, kernel, LABELS) + jxent.kl_divergence(logits, target_logits=-logits)
+
+    def distilled(student, teacher):
+        return jxent.kl_divergence(student, target_logits=teacher)
+
+    for function, arguments in [(loss, (HIDDEN, KERNEL)), (distilled, (KERNEL, -KERNEL))]:
+        first = jax.jit(jax.grad(jax.checkpoint(function), 0))(*arguments)
+        jax.jit(jax.grad(function, 1))(*arguments)
+        assert_close(jax.jit(jax.grad(functools.partial(function), 0))(*arguments), first)
+
+
 def test_vmap_over_kernels():
     def losses(module, kernels):
         return jax.vmap(lambda kernel: module.linear_cross_entropy(HIDDEN, kernel, LABELS))(kernels)

@@ -37,13 +37,13 @@ def test_dropped_positions_may_hold_anything(loss, mask):
     @jax.jit
     def derivatives(x, y, keep):
         def value(x):
-            return loss.function(x, y, **{mask: keep})
+            return loss.function(x, y, **{mask: keep}, **loss.options)
 
         second = jax.jvp(jax.grad(value), (x,), (jnp.ones_like(x).at[..., 0].set(0),))[1]
         return jax.value_and_grad(value)(x), second
 
     expected = derivatives(loss.predictions, loss.labels, WHERE)
-    for garbage in (np.nan, np.inf, -np.inf):
+    for garbage in (np.nan, np.inf, -np.inf, np.finfo(np.float32).min):
         for labels in (loss.labels, spoiled(loss.labels, ~WHERE, garbage)):
             actual = derivatives(spoiled(loss.predictions, ~WHERE, garbage), labels, WHERE)
             assert_close(actual, expected, 1e-6)

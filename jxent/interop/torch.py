@@ -49,7 +49,7 @@ def cross_entropy(
     options: dict[str, Any] = {"axis": axis, "class_weights": weight, "label_smoothing": label_smoothing}
     if target.shape != input.shape:
         return jxent.sparse_cross_entropy(input, target, ignore_index=ignore_index, reduction=reduction, **options)
-    if ignore_index >= 0:
+    if ignore_index is not None and ignore_index >= 0:
         raise ValueError(
             f"ignore_index={ignore_index} needs class indices, but target has the shape of input, {input.shape}, and "
             "so holds probabilities. Pass class indices, or leave ignore_index out."

@@ -6,6 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -230,6 +231,46 @@ def test_batch_axis_name_under_every_kind_of_map(loss):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     complete = functools.partial(jax.value_and_grad(value), np.float32(0.9), batch_axis_name="data")
     assert_close(jax.jit(jax.shard_map(complete, mesh=mesh, in_specs=P("data"), out_specs=P()))(*batch), expected)
+
+
+@pytest.mark.parametrize("name", ["sparse", "linear", "binary"])
+def test_vmap_over_an_explicit_axis(name):
+    loss, mesh = LOSSES[name], make_mesh("explicit")
+    step = jax.jit(jax.vmap(jax.value_and_grad(loss.function)))
+    with jax.set_mesh(mesh):
+        actual = step(*jax.device_put((loss.predictions, loss.labels), P("data")))
+    assert_close(actual, step(loss.predictions, loss.labels))
+
+
+def test_vmap_over_an_explicit_axis_with_split_classes():
+    arrays = [make_inputs()[name] for name in ("hidden", "kernel", "labels")]
+    step = jax.jit(jax.vmap(jax.value_and_grad(jxent.linear_cross_entropy, (0, 1)), (0, None, 0)))
+    with jax.set_mesh(make_mesh("explicit")):
+        actual = step(*map(jax.device_put, arrays, (P("data"), P(None, "model"), P("data"))))
+    assert_close(actual, step(*arrays))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["sparse", "linear"])
+def test_a_shard_map_over_some_of_the_axes(name, mode):
+    loss = LOSSES[name]
+    local = functools.partial(loss.function, batch_axis_name="data")
+    with jax.set_mesh(make_mesh(mode)):
+        mapped = jax.shard_map(local, in_specs=P("data"), out_specs=P(), axis_names={"data"})
+        actual = jax.jit(jax.value_and_grad(mapped))(*jax.device_put((loss.predictions, loss.labels), P("data")))
+    assert_close(actual, jax.value_and_grad(loss.function)(loss.predictions, loss.labels))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("name", ["sparse", "linear"])
+def test_checkify_reports_under_a_mesh(name, mode):
+    loss = LOSSES[name]
+    with jax.set_mesh(make_mesh(mode)):
+        batch = jax.device_put((loss.predictions, loss.labels + 7), P("data"))
+        # Older versions cannot carry a report on into the shard_map of a head's backward pass.
+        step = loss.function if name == "linear" and jax.__version_info__ < (0, 12) else jax.grad(loss.function)
+        error, _ = checkify.checkify(jax.jit(step))(*batch)
+    assert "labels must be whole numbers" in error.get()
 
 
 def test_class_axis_name_raises_where_the_gradient_would_be_too_large():
