@@ -1,5 +1,6 @@
 """Each loss as jxent, optax and PyTorch write it."""
 
+import dataclasses
 import functools
 
 import jax
@@ -69,6 +70,13 @@ def sparse(shape, dtype="float32", axis=-1, smoothing=0.0):
 
     name = title("smoothed" if smoothing else "sparse", shape, dtype) + (", axis 1" if axis == 1 else "")
     return Case(name, (normal(0, shape, dtype), labels(np.delete(shape, axis), classes)), forms, in_torch(peer), copy)
+
+
+def smooth_labels(shape):
+    """Against optax's own way to smooth, in place of the closed form that `sparse` derives for it."""
+    case = sparse(shape, smoothing=0.1)
+    del case.jax["optax"]
+    return dataclasses.replace(case, name=f"{case.name}, optax.smooth_labels")
 
 
 def soft(shape, dtype="float32"):

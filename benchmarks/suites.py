@@ -24,7 +24,11 @@ LOGITS = [
     (cases.soft, (16384, 1000), {}),
     (cases.binary, (16384, 1000), {}),
 ]
-KL = [(cases.kl, (16384, 1000), {})]
+MORE_LOGITS = [
+    (cases.smooth_labels, (2048, 32000), {}),
+    (cases.sparse, (512, 128256), {"dtype": "bfloat16"}),
+    (cases.kl, (16384, 1000), {}),
+]
 HEADS = [
     (cases.head, (4096, 256, 32768), {}),
     (cases.head, (4096, 768, 50257), {}),
@@ -63,11 +67,11 @@ def rows(table, resize=lambda size: size, **how):
 
 
 def logits():
-    return rows(LOGITS + KL)
+    return rows(LOGITS + MORE_LOGITS)
 
 
 def loss_only():
-    yield from rows(LOGITS + KL, gradient=False)
+    yield from rows(LOGITS + MORE_LOGITS, gradient=False)
     yield from rows(HEADS[:1], gradient=False, rounds=3)
 
 

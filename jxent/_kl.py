@@ -65,11 +65,9 @@ def _series(d: Array) -> Array:
 
 
 def _measure(classes: Classes, row: Arrays) -> Arrays:
-    result = {}
-    for side in _SIDES:
-        scores = Scores.of(row, side)
-        anchor = classes.argmax(scores.logits, scores.peak)
-        result[side + "log_sum"] = _softmax.normalise(classes, scores, anchor)["log_sum"]
+    # Only rows that are both confident of the same class need the anchor, so the teacher's serves both.
+    anchor = classes.argmax(row["target_logits"], row["target_peak"])
+    result = {side + "log_sum": _softmax.normalise(classes, Scores.of(row, side), anchor)["log_sum"] for side in _SIDES}
     log_sum, target_log_sum = (result[side + "log_sum"][None] for side in _SIDES)
 
     def parts(row: Arrays) -> tuple[Array, Array, Array]:
