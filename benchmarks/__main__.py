@@ -23,8 +23,10 @@ else:
     results = {}
     for name in arguments.suites or suites.SUITES:
         results[name] = list(suites.SUITES[name]())
+        if not results[name]:  # Its peer is not installed.
+            continue
         print(f"\n{name}\n{report.table(results[name])}", flush=True)
-        if arguments.write and results[name]:
+        if arguments.write:
             report.write(name, results[name])
     if arguments.write and {"logits", "heads"} <= set(results):
         report.chart(results["logits"] + results["heads"][: len(suites.HEADS)])

@@ -86,7 +86,7 @@ def measure(case, gradient=True, jit=True, rounds=5, peers=True):
         if name != "floor":
             summary = _summary(run())
             expected = expected or summary
-            errors = [np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(summary, expected, strict=True)]
+            errors = [float(np.linalg.norm(a - e) / np.linalg.norm(e)) for a, e in zip(summary, expected, strict=True)]
             if not all(error < (1e-3 if exact else 2e-2) for error in errors):
                 assert not name.startswith(("jxent", "optax")), f"{case.name}: {name} disagrees by {errors}"
                 print(f"{case.name}: {name} is left out, as it disagrees by {errors}")

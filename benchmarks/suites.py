@@ -138,9 +138,9 @@ def interop():
 def growth():
     """Ten times the positions, the classes or the kept tokens."""
     for make, shape, options in [
-        (cases.sparse, (1000, 12000), {}),
-        (cases.sparse, (10000, 12000), {}),
-        (cases.sparse, (1000, 120000), {}),
+        (cases.sparse, (2000, 10000), {}),
+        (cases.sparse, (20000, 10000), {}),
+        (cases.sparse, (2000, 100000), {}),
         (cases.head, (2048, 256, 8000), {}),
         (cases.head, (20480, 256, 8000), {}),
         (cases.head, (20480, 256, 8000), {"ignored": 0.9}),

@@ -48,6 +48,7 @@ def reduce_rows(monoid: Monoid, term: Term | None, *operands: Any) -> Array:
     widest = max(jax.tree.leaves(operands), key=jnp.ndim)
     length, terms = len(widest), term or (lambda operand: operand)
 
+    @jax.jit  # So that it is traced once for all platforms.
     def plain(*operands: Any) -> Array:
         return monoid.reduce(terms(*operands), 0)
 
@@ -58,14 +59,14 @@ def reduce_rows(monoid: Monoid, term: Term | None, *operands: Any) -> Array:
 
     def isolated(*operands: Any) -> Array:
         # Inlined, two passes would share `logits - peak` through a temporary of the logits' size.
-        return set_xla_metadata(jax.jit(plain)(*operands), inlineable="false")
+        return set_xla_metadata(plain(*operands), inlineable="false")
 
     def blocked(*operands: Any) -> Array:
         def block(start: Array | int, size: int) -> Array:
             def window(x: Array) -> Array:
                 return lax.dynamic_slice_in_dim(x, start, size) if x.ndim == widest.ndim else x
 
-            return plain(*jax.tree.map(window, operands))
+            return set_xla_metadata(jax.jit(lambda: plain(*jax.tree.map(window, operands)))(), inlineable="false")
 
         blocks = (length - 1) // _BLOCK
         last = block(blocks * _BLOCK, length - blocks * _BLOCK)

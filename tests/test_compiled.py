@@ -30,8 +30,9 @@ def temporary_bytes(function, *arguments):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["sparse", "options", "rows", "row options", "kl"])
 def test_no_temporary_of_the_logits_size(name, dtype):
+    classes = 5003 if "options" in name or dtype == "float32" else 50257  # The larger is summed in blocks.
     options = {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0, "temperature": 2.0, "return_aux": True}
-    options["class_weights"] = jnp.arange(5003.0)
+    options["class_weights"] = jnp.arange(classes)
     function = {
         "sparse": jxent.sparse_cross_entropy,
         "options": functools.partial(jxent.sparse_cross_entropy, **options),
@@ -39,10 +40,10 @@ def test_no_temporary_of_the_logits_size(name, dtype):
         "row options": functools.partial(jxent.cross_entropy, **options),
         "kl": lambda x, t: jxent.kl_divergence(x, target_logits=t, temperature=2.0),
     }[name]
-    logits = spec(7, 73, 5003, dtype=dtype)
+    logits = spec(7, 73, classes, dtype=dtype)
     labels = spec(7, 73, dtype="int32") if name in ("sparse", "options") else logits
     for step in (function, jax.value_and_grad(function, has_aux="options" in name)):
-        assert temporary_bytes(step, logits, labels) < logits.size / 4
+        assert temporary_bytes(step, logits, labels) < logits.size / 2  # Even a mask would take a byte each.
 
 
 def test_only_the_inputs_are_saved_for_the_backward_pass():
