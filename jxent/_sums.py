@@ -66,6 +66,7 @@ def reduce_rows(monoid: Monoid, term: Term | None, *operands: Any) -> Array:
             def window(x: Array) -> Array:
                 return lax.dynamic_slice_in_dim(x, start, size) if x.ndim == widest.ndim else x
 
+            # Inlined, the widening of bfloat16 would be hoisted out of the loop, as a copy of the whole array.
             return set_xla_metadata(jax.jit(lambda: plain(*jax.tree.map(window, operands)))(), inlineable="false")
 
         blocks = (length - 1) // _BLOCK
