@@ -44,9 +44,10 @@ def _fault(bad: Array, value: Array, message: str) -> Fault:
     if jnp.issubdtype(value.dtype, jnp.integer):
         lowest = jnp.asarray(jnp.iinfo(value.dtype).min, value.dtype)
         return Fault(bad.any(), jnp.where(bad, value, lowest).max(initial=lowest), message)
-    # XLA's CPU maximum can skip NaN, so NaN is what is left when nothing else was bad.
+    # XLA's CPU maximum can skip NaN, so the pass that finds a bad value also looks for that one.
+    verdict = jnp.where(bad, 1 + jnp.isnan(value).astype(jnp.uint8), 0).max(initial=0)
     worst = jnp.where(bad, value, -jnp.inf).max(initial=-jnp.inf)
-    return Fault(bad.any(), jnp.where(worst == -jnp.inf, jnp.nan, worst), message)
+    return Fault(verdict > 0, jnp.where(verdict == 2, jnp.nan, worst), message)
 
 
 def merged_under_vmap(faults: list[Fault]) -> list[Fault]:

@@ -175,7 +175,7 @@ def _stray(classes: Classes, dtype: np.dtype, probs: Array) -> tuple[Array, Arra
 
     def outside(probs: Array) -> Array:
         p = probs.astype(dtype)
-        return jnp.maximum(jnp.maximum(-p, p - 1), 0) + 0 * jnp.tanh(p)  # The maximum alone could lose a NaN.
+        return jnp.abs(p - jnp.minimum(jnp.abs(p), 1))  # A clip would not fuse with the sum.
 
     excess, lowest, highest = classes.sum(outside, probs), classes.min(probs, dtype), classes.max(probs, dtype)
     return excess, jnp.where(lowest < 0, lowest, highest)
