@@ -91,8 +91,12 @@ def _pullback(classes: Classes, row: Arrays, outputs: Arrays, cotangents: Arrays
     student, teacher = (Scores.of(row, side) for side in _SIDES)
     log_sum, target_log_sum = (_softmax.muted(outputs[side + "log_sum"], row["counts"]) for side in _SIDES)
     p, q = jnp.exp(student.finite() - log_sum), jnp.exp(teacher.finite() - target_log_sum)
-    # Out there q is 0 or the divergence infinite, so any finite value will do.
-    d = _log_ratio(student, teacher, target_log_sum - log_sum, lambda x: jnp.where(jnp.abs(x) < FAR, x, FAR))
+
+    def bound(difference: Array) -> Array:
+        # Where q is 0 or the divergence infinite, any finite value will do.
+        return jnp.where((q > 0) & jnp.isfinite(student.cool(difference)), difference, FAR)
+
+    d = _log_ratio(student, teacher, target_log_sum - log_sum, bound)
     near = jnp.abs(d) <= _NEAR
     small = jnp.where(near, d, 0)
     kl = _softmax.muted(outputs["kl"], row["counts"])

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jxent import _inputs
+from jxent import _inputs, _tiny
 from jxent._classes import Classes
 from jxent._derivatives import Arrays
 from jxent._faults import Check
@@ -16,7 +16,7 @@ from jxent._reduction import Positions, Reduction, times
 def _focal(miss: Array, loss: Array, gamma: Array) -> Array:
     """``miss**gamma · loss``, whose gradient is finite at both ends of the range."""
     hit = miss == 0
-    factor = jnp.where(hit, (gamma == 0).astype(miss.dtype), jnp.where(hit, 1, miss) ** gamma)
+    factor = jnp.where(hit, (gamma == 0).astype(miss.dtype), _tiny.power(jnp.where(hit, 1, miss), gamma))
     return times(jnp.where(jnp.isinf(loss) & ~hit, 1, factor), loss)
 
 

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jxent import _inputs
+from jxent._derivatives import with_slopes
 from jxent._faults import Check, Fault, find
 from jxent._inputs import ArrayLike, AxisName, Options, Scalar, Shape
 from jxent._pytree import pytree, static
@@ -22,22 +22,16 @@ Mode: TypeAlias = Literal["mean", "sum", "none"]
 T = TypeVar("T")
 
 
-@jax.custom_jvp
-def times(factor: Array, value: Array) -> Array:
+def _times(factor: Array, value: Array) -> Array:
     """A product in which 0·inf is 0, as in 0·log 0."""
     # Infinities stay out of the product itself, which a compiler may expand: (1 - t)·inf to inf - t·inf.
     return jnp.where(jnp.isinf(value), jnp.where(factor == 0, 0, jnp.sign(factor) * value), factor * value)
 
 
-def _times_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    # By hand, so that the gradient of a loss does not need the loss itself, which would be kept in a temporary.
-    factor, value = primals
-    slopes = (jnp.where(jnp.isinf(value), 0, value), factor)
-    terms = [t * slope for t, slope in zip(tangents, slopes, strict=True) if not isinstance(t, SymbolicZero)]
-    return times(factor, value), functools.reduce(jnp.add, terms)
-
-
-times.defjvp(_times_jvp, symbolic_zeros=True)
+# By hand, so that the gradient of a loss does not need the loss itself, which would be kept in a temporary.
+times = with_slopes(
+    _times, lambda t, _, __, value: t * jnp.where(jnp.isinf(value), 0, value), lambda t, _, factor, __: t * factor
+)
 
 
 @pytree

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jxent import _tiny
 from jxent._derivatives import Arrays, with_pullback
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -34,7 +35,7 @@ def of_logit(logits: Array, forward_mode: bool) -> tuple[Array, Array]:
 
 def of_probability(probs: Array) -> Array:
     """``-log p``, with the smallest normal float32 as the floor of ``p``."""
-    return -jnp.log(jnp.where(probs < _TINY, _TINY, probs))
+    return -_tiny.log(jnp.where(probs < _TINY, _TINY, probs))
 
 
 def of_complement(probs: Array) -> Array:

@@ -41,6 +41,30 @@ def test_probability_options(name, rows):
     assert_matches(*(functools.partial(f, labels=labels, axis=1) for f in functions), inputs)
 
 
+@pytest.mark.parametrize(
+    ("loss", "at", "expected"),
+    [
+        # With m = exp(-60), a focal loss is m ** (1 + gamma).
+        (lambda x: jxent.binary_cross_entropy(x, 1, focal_gamma=0.25), 60, 1.25**2 * np.exp(-75)),
+        (lambda x: jxent.sparse_cross_entropy(jnp.stack([x, 0 * x]), 0, focal_gamma=0.25), 60, 1.25**2 * np.exp(-75)),
+        (lambda p: jxent.binary_log_loss(p, 0, focal_gamma=0.25), 1e-24, 1.25 * 0.25 * 1e18),
+        (lambda p: jxent.binary_log_loss(p, 0), 1e-25, 1),
+        (lambda p: jxent.log_loss(jnp.stack([p, 1 - p]), [0.0, 1.0]), 1e-25, 1),
+    ],
+)
+def test_second_derivatives_beside_a_tiny_probability(loss, at, expected):
+    for outer in (jax.jacfwd, jax.grad):
+        np.testing.assert_allclose(outer(jax.grad(loss))(np.float32(at)), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.inf, -0.5, 1.5])
+def test_the_error_names_the_probability_that_is_out_of_range(value):
+    probs = np.float32([0.1] * 40 + [value])
+    for loss, labels in [(jxent.log_loss, 0), (jxent.binary_log_loss, np.zeros(41))]:
+        with pytest.raises(ValueError, match=f"between 0 and 1, got {value}"):
+            loss(probs, labels)
+
+
 def test_log_loss_agrees_with_scikit_learn():
     probs, labels, weights = np.random.default_rng(0).dirichlet(np.ones(7), 51), indices(1, 7, 51), uniform(2, 51)
     expected = sklearn.metrics.log_loss(labels, probs, sample_weight=weights)
@@ -58,6 +82,13 @@ def test_entropy_and_kl_with_excluded_classes(shape, axis):
     functions = (functools.partial(module.kl_divergence, axis=axis) for module in (jxent, reference))
     assert_matches(*functions, inputs | {"target_logits": target})
     assert jxent.kl_divergence(target, target_logits=logits, axis=axis) == np.inf
+
+
+def test_kl_at_the_ends_of_the_range():
+    lowest, target = np.finfo(np.float32).min, np.float32([0, 0])
+    gradient = jax.grad(lambda t: jxent.kl_divergence(np.float32([0, lowest]), target_logits=t))(target)
+    np.testing.assert_allclose(gradient, [lowest / 4, -lowest / 4], rtol=1e-5)
+    assert jxent.kl_divergence(np.float32([0, -np.inf]), target_logits=np.float32([0, -1e4])) == 0
 
 
 def test_kl_has_mixed_second_derivatives():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 
+import jxent
 from tests.losses import LOSSES, POSITIONS, every_loss
 from tests.reference import assert_close, assert_matches, in_float64, normal, uniform
 
@@ -96,6 +97,38 @@ def test_second_order_and_forward_mode(loss):
     actual = jax.jit(lambda x, v: derivatives(loss.function, x, v, {"forward_mode": fused}, forward_mode=True))
     expected = in_float64(lambda x, v: derivatives(loss.definition, x, v, {}), loss.predictions, direction)
     assert_close(actual(loss.predictions, direction), expected)
+
+
+@every_loss
+def test_second_order_through_a_scan(loss):
+    def product(function, x, direction):
+        @jax.checkpoint
+        def total(x):
+            return jax.lax.map(lambda part: function(*part, **loss.options), (x, loss.labels)).sum()
+
+        return jax.jvp(jax.grad(total), (x,), (direction,))[1]
+
+    inputs = loss.predictions, normal(0, *loss.predictions.shape)
+    expected = in_float64(functools.partial(product, loss.definition), *inputs)
+    assert_close(jax.jit(functools.partial(product, loss.function))(*inputs), expected)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_second_order_through_nested_scans_is_right_or_an_error(depth):
+    def nested(depth, p, scale):
+        def step(share):
+            if depth == 1:
+                return scale * share * jxent.binary_log_loss(p, share > 0)
+            return nested(depth - 1, p, scale * share)
+
+        return jax.lax.map(step, jnp.float32([0.25, 0.75])).sum()
+
+    try:
+        second = jax.hessian(lambda p: nested(depth, p, 1.0))(np.float32(0.25))
+    except NotImplementedError as error:
+        assert depth > 2 and "use JAX 0.12" in str(error)
+    else:
+        assert_close(second, np.float32(16))
 
 
 @every_loss
