@@ -8,7 +8,8 @@ The arrays of one call have the same rank, and broadcast against each other.
 
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -21,74 +22,11 @@ from jxent._backend import meshes
 
 T = TypeVar("T")
 R = TypeVar("R")
+Shape = tuple[int, ...]
 
 # Elements in a block. A smaller one is not shared among threads, and a larger one leaves the cache.
 _SMALLEST, _LARGEST = 2**17, 2**19
-
-
-def rows_in_blocks(function: Callable[[T], R], axis: int) -> Callable[[T], R]:
-    """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``."""
-    return _in_blocks(lambda arrays, _: function(arrays), whole=(axis,), summed=0)
-
-
-def total(terms: Callable[[T], R], arrays: T) -> R:
-    """The sum of each array that the elementwise function ``terms`` returns. It has no derivative."""
-    rank = max(leaf.ndim for leaf in jax.tree.leaves(arrays))
-
-    def plain(arrays: T) -> R:
-        return jax.tree.map(jnp.sum, terms(arrays))
-
-    def block_total(arrays: T, is_new: Array) -> R:
-        return jax.tree.map(lambda x: jnp.where(is_new, x, 0).sum(range(-rank, 0), keepdims=True), terms(arrays))
-
-    def on_cpu(arrays: T) -> R:
-        aligned = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), arrays)
-        return jax.tree.map(jnp.squeeze, _in_blocks(block_total, whole=(), summed=rank)(aligned))
-
-    return plain(arrays) if meshes.may_be_split(arrays) else lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
-
-
-def _in_blocks(function: Callable[[T, Array], R], whole: tuple[int, ...], summed: int) -> Callable[[T], R]:
-    """``function`` on blocks that span the ``whole`` axes. Its results are added along the last ``summed`` axes.
-
-    A last block overlaps the one before it, so that all have one shape and the function is compiled once. The
-    function's second argument is False on the overlap.
-    """
-
-    @jax.custom_batching.custom_vmap
-    def blocked(arrays: T) -> R:
-        shape = jnp.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(arrays)))
-        cuts = _cuts(shape, whole)
-        if not cuts:
-            return function(arrays, jnp.array(True))
-        grid = [cut.blocks for cut in cuts]
-
-        def visit(number: Array) -> R:
-            starts, is_new = [], jnp.ones((1,) * len(shape), bool)
-            for i, cut in enumerate(cuts):
-                first = lax.rem(lax.div(number, np.int32(math.prod(grid[i + 1 :]))), np.int32(cut.blocks)) * cut.size
-                starts.append(jnp.minimum(first, cut.length - cut.size))
-                if -cut.axis <= summed:
-                    offsets = jnp.arange(cut.size, dtype=jnp.int32).reshape(-1, *[1] * (-cut.axis - 1))
-                    is_new &= lax.broadcast_to_rank(starts[-1] + offsets >= first, len(shape))
-            return function(jax.tree.map(functools.partial(_block, cuts, starts), arrays), is_new)
-
-        def join(stacked: Array) -> Array:
-            stacked = stacked.reshape(*grid, *stacked.shape[1:])
-            for cut in cuts:
-                stacked = stacked.sum(0) if -cut.axis <= summed else cut.join(stacked)
-            return stacked
-
-        return jax.tree.map(join, lax.map(visit, jnp.arange(math.prod(grid), dtype=jnp.int32)))
-
-    @blocked.def_vmap
-    def treat_as_another_axis(size: int, batched: Any, arrays: T) -> tuple[R, Any]:
-        arrays = jax.tree.map(lambda x, is_batched: x if is_batched else x[None], arrays, *batched)
-        results = (blocked if not meshes.may_be_split(arrays) else lambda x: function(x, jnp.array(True)))(arrays)
-        results = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), results)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return blocked
+_MOST_COLUMNS = 2**13  # JAX 0.10 is 40 times slower at a sum over a middle axis if many more elements follow it.
 
 
 class _Cut(NamedTuple):
@@ -102,22 +40,100 @@ class _Cut(NamedTuple):
     def blocks(self) -> int:
         return -(-self.length // self.size)
 
-    def join(self, stacked: Array) -> Array:
-        """Blocks that are stacked on axis 0, laid end to end without the overlap."""
-        merged, before_last = lax.collapse(jnp.moveaxis(stacked, self.axis, 1), 0, 2), (self.blocks - 1) * self.size
-        if len(merged) > self.length:
-            merged = jnp.concatenate([merged[:before_last], merged[before_last - self.length :]])
-        return jnp.moveaxis(merged, 0, self.axis)
+
+def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool) -> Callable[[T], R]:
+    """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
+
+    If its sums are fused with their terms, it needs blocks only where the threads could not share the rows evenly.
+    """
+
+    def cuts_for(shape: Shape) -> list[_Cut]:
+        if is_fused and shape[0] % (os.cpu_count() or 1) == 0:
+            return []
+        return _cuts(shape, _LARGEST if axis == -1 else min(_LARGEST, _MOST_COLUMNS * shape[axis]), axis)
+
+    def on_block(arrays: T, _: Array) -> R:
+        # Fused with the update that stores them, a block's sums would run on one thread.
+        return jax.tree.map(lambda x: _apart(lambda x: x, x) if is_fused else x, function(arrays))
+
+    return _in_blocks(function, on_block, cuts_for, summed=0)
 
 
-def _cuts(shape: tuple[int, ...], whole: tuple[int, ...]) -> list[_Cut]:
+def total(terms: Callable[[T], R], arrays: T) -> R:
+    """The sum of each array that the elementwise function ``terms`` returns. It has no derivative."""
+    rank = max(leaf.ndim for leaf in jax.tree.leaves(arrays))
+
+    def sums(arrays: T, is_new: Array | bool = True) -> R:
+        return jax.tree.map(lambda x: jnp.where(is_new, x, 0).sum(range(-rank, 0), keepdims=True), terms(arrays))
+
+    aligned = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), arrays)
+    on_cpu = _in_blocks(sums, sums, lambda shape: _cuts(shape, _LARGEST), summed=rank)
+    totals = sums(aligned) if meshes.may_be_split(arrays) else lax.platform_dependent(aligned, cpu=on_cpu, default=sums)
+    return jax.tree.map(jnp.squeeze, totals)
+
+
+def _in_blocks(
+    on_all: Callable[[T], R], on_block: Callable[[T, Array], R], cuts_for: Callable[[Shape], list[_Cut]], summed: int
+) -> Callable[[T], R]:
+    """``on_block`` on each block, with its results added along the last ``summed`` axes; or else ``on_all``."""
+
+    @jax.custom_batching.custom_vmap
+    def blocked(arrays: T) -> R:
+        shape = jnp.broadcast_shapes(*(leaf.shape for leaf in jax.tree.leaves(arrays)))
+        can_cut = not (meshes.may_be_split(arrays) or jax.export.is_symbolic_dim(math.prod(shape)))
+        cuts = cuts_for(shape) if can_cut else []
+        return _visit_blocks(on_block, arrays, cuts, summed) if cuts else on_all(arrays)
+
+    @blocked.def_vmap
+    def treat_as_another_axis(size: int, batched: Any, arrays: T) -> tuple[R, Any]:
+        results = blocked(jax.tree.map(lambda x, is_batched: x if is_batched else x[None], arrays, *batched))
+        results = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), results)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return blocked
+
+
+def _visit_blocks(function: Callable[[T, Array], R], arrays: T, cuts: list[_Cut], summed: int) -> R:
+    """A last block overlaps the one before it, so that all have one shape and ``function`` is compiled once.
+
+    The function's second argument is False on the overlap. A summed axis of its results has one slot for each block.
+    """
+    grid, rank = [cut.blocks for cut in cuts], jax.tree.leaves(arrays)[0].ndim
+
+    @jax.jit  # So that it is traced once for its shapes and for the loop.
+    def visit(number: Array) -> tuple[R, list[Array]]:
+        starts, slots, is_new = [], [], jnp.ones((1,) * rank, bool)
+        for i, cut in enumerate(cuts):
+            index = lax.rem(lax.div(number, np.int32(math.prod(grid[i + 1 :]))), np.int32(cut.blocks))
+            starts.append(jnp.minimum(index * cut.size, cut.length - cut.size))
+            slots.append(index if -cut.axis <= summed else starts[-1])
+            if -cut.axis <= summed:
+                offsets = jnp.arange(cut.size, dtype=jnp.int32).reshape(-1, *[1] * (-cut.axis - 1))
+                is_new &= lax.broadcast_to_rank(starts[-1] + offsets >= index * cut.size, rank)
+        return function(jax.tree.map(functools.partial(_block, cuts, starts), arrays), is_new), slots
+
+    def room_for(part: Any) -> Array:
+        shape = _along(cuts, [cut.blocks if -cut.axis <= summed else cut.length for cut in cuts], part.shape)
+        return meshes.vary(jnp.zeros(shape, part.dtype), part.manual_axis_type.varying)
+
+    def turn(results: R, number: Array) -> tuple[R, None]:
+        parts, slots = visit(number)
+        corner = _along(cuts, slots, [np.int32(0)] * rank)
+        put = functools.partial(lax.dynamic_update_slice, start_indices=corner, allow_negative_indices=False)
+        return jax.tree.map(put, results, parts), None
+
+    numbers = jnp.arange(math.prod(grid), dtype=jnp.int32)
+    results, _ = lax.scan(turn, jax.tree.map(room_for, meshes.result_types(visit, numbers[0])[0]), numbers)
+    return jax.tree.map(lambda x: x.sum(range(-summed, 0), keepdims=True), results) if summed else results
+
+
+def _cuts(shape: Shape, largest: int, whole_axis: int | None = None) -> list[_Cut]:
     """Cut the leading axes, one after another, until a block is small enough."""
     elements, cuts = math.prod(shape), []
-    if jax.export.is_symbolic_dim(elements):
-        return []
-    limit = min(max(elements // 16, _SMALLEST), _LARGEST)
+    # Threads would share a single row unevenly, so a block has at least two.
+    limit = max(min(max(elements // 16, _SMALLEST), largest), 2 * shape[whole_axis] if whole_axis else 0)
     for axis in range(-len(shape), 0):
-        if elements > limit and shape[axis] > 1 and axis not in whole:
+        if elements > limit and shape[axis] > 1 and axis != whole_axis:
             size = max(1, limit * shape[axis] // elements)
             # XLA does not vectorise a loop that its threads cannot share evenly, which is seven times slower.
             cuts.append(_Cut(axis, shape[axis], size - size % 192 if size > 1024 else size))
@@ -125,17 +141,24 @@ def _cuts(shape: tuple[int, ...], whole: tuple[int, ...]) -> list[_Cut]:
     return cuts
 
 
+def _along(cuts: list[_Cut], values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+    """An entry for each axis: from ``values`` where it is cut, and from ``others`` elsewhere."""
+    chosen = {cut.axis: value for cut, value in zip(cuts, values, strict=True)}
+    return [chosen.get(axis, others[axis]) for axis in range(-len(others), 0)]
+
+
 def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
     def window(x: Array, starts: list[Array]) -> Array:
-        corner: list[Any] = [np.int32(0)] * x.ndim
-        sizes = list(x.shape)
-        for cut, start in zip(cuts, starts, strict=True):
-            if x.shape[cut.axis] > 1:
-                corner[cut.axis], sizes[cut.axis] = start, cut.size
-        return lax.dynamic_slice(x, corner, sizes, allow_negative_indices=False)
+        """An axis of size 1 is shared by all blocks, as the slice clamps its start to 0."""
+        sizes = _along(cuts, [min(cut.size, x.shape[cut.axis]) for cut in cuts], x.shape)
+        return lax.dynamic_slice(x, _along(cuts, starts, [np.int32(0)] * x.ndim), sizes, allow_negative_indices=False)
 
     if x.dtype != jnp.bfloat16:
         return window(x, starts)
-    # If this call were inlined, XLA would hoist the widening out of the loop, as a copy of the whole array.
-    widened = jax.jit(lambda x, starts: window(x, starts).astype(jnp.float32))
-    return set_xla_metadata(widened(x, starts), inlineable="false")
+    # Otherwise XLA would hoist the widening out of the loop, as a copy of the whole array.
+    return _apart(lambda x, starts: window(x, starts).astype(jnp.float32), x, starts)
+
+
+def _apart(function: Callable[..., Array], *arguments: Any) -> Array:
+    """A call that XLA does not inline, so that nothing is fused or moved across it."""
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")

@@ -96,3 +96,9 @@ def merged_under_vmap(merge: Callable[[T], T], values: T) -> T:
         return merged, jax.tree.map(lambda _: False, merged)
 
     return identity(values)
+
+
+def result_types(function: Callable[..., T], *arguments: Any) -> T:
+    """As ``jax.eval_shape``, whose results lose their mesh inside a ``shard_map`` over only some of its axes."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)

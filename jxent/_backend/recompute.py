@@ -27,10 +27,14 @@ def widened(x: Array, dtype: np.dtype) -> Array:
     One rounding matters only for huge logits, such as a row that is all -1e9 and then divided by a temperature.
     """
     if x.dtype == dtype:
-        # The select keeps the caller's last product and our first subtraction from becoming one fused multiply-add.
-        return lax.select(x != x, -x, x)
+        return behind_select(x)  # Or the caller's last product and our first subtraction become one fused multiply-add.
     stored = jnp.finfo(x.dtype)
     return lax.reduce_precision(x.astype(dtype), 8, stored.nmant) if stored.bits == 16 else x.astype(dtype)
+
+
+def behind_select(x: Array) -> Array:
+    """The same values. Arithmetic cannot be merged across the select, which costs no memory."""
+    return lax.select(x != x, -x, x)
 
 
 def behind_barrier(small_arrays: T) -> T:

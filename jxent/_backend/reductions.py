@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jxent._backend import blocks, meshes
+from jxent._backend import blocks, meshes, recompute
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,6 +26,9 @@ class Reductions:
     def sum(self, terms: Array) -> Array:
         return terms.sum(0, terms.dtype, keepdims=True)
 
+    def sum_exp(self, row: Array) -> Array:
+        return self.sum(jnp.exp(row))
+
     def max(self, row: Array) -> Array:
         """It may skip a NaN, as XLA's CPU maximum does."""
         return row.max(0, keepdims=True)
@@ -35,6 +38,10 @@ class Reductions:
 
     def argmax(self, row: Array) -> Array:
         return lax.argmax(row, 0, jnp.int32)[None]
+
+    def gathers_well(self, row: Array) -> bool:
+        """Whether to read one entry of a row by a gather, rather than by a masked sum."""
+        return not meshes.may_be_split(row)
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
         """The maximum, and a class that is within 1/2 of it, if that is quicker to find than the argmax."""
@@ -53,11 +60,18 @@ class _ShortOnCpu(Reductions):
     def min(self, row: Array) -> Array:
         return -self.max(-row)
 
+    def gathers_well(self, row: Array) -> bool:
+        return False
+
 
 class _LongOnCpu(Reductions):
     def sum(self, terms: Array) -> Array:
-        """XLA would fuse a last product into the sum, which is ten times slower for more than 32,768 classes."""
-        return super().sum(lax.optimization_barrier(terms))
+        """XLA hands a sum to a library, with the arithmetic before it. For a product that can be ten times slower."""
+        return super().sum(recompute.behind_select(terms))
+
+    def sum_exp(self, row: Array) -> Array:
+        """The library takes the exponential too, which saves writing it out."""
+        return super().sum(jnp.exp(row))
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
         if len(row) > 2**24:  # The indices must be exact as floats, whose maximum is the fast one.
@@ -93,7 +107,7 @@ def over_rows(function: Callable[[Reductions, T], R], arrays: T, axis: int, extr
         return function(_ShortOnCpu(), jax.tree.map(_widened_by_bits, arrays))
 
     is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), 3)]
-    on_cpu = short if is_short else blocks.rows_in_blocks(functools.partial(function, _LongOnCpu()), axis)
+    on_cpu = blocks.rows_in_blocks(short if is_short else functools.partial(function, _LongOnCpu()), axis, is_short)
     return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
 
 
@@ -102,8 +116,3 @@ def _widened_by_bits(x: Array) -> Array:
     if x.dtype != jnp.bfloat16:
         return x
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32)
-
-
-def gathers_well(row: Array) -> bool:
-    """Whether to read one entry of a row by a gather. A short or split row is better served by a masked sum."""
-    return not meshes.may_be_split(row) and (jax.export.is_symbolic_dim(len(row)) or len(row) > _SHORT[0])

@@ -23,8 +23,8 @@ from jxent._pytrees import is_none
 T = TypeVar("T")
 _Carry = tuple[Array, Results, Attempt | None]  # The number of positions done, and the results so far.
 
-# The logits in a chunk, and the least positions. Each chunk reads and writes the kernel's whole gradient, so one with
-# fewer positions is bound by memory, not by the matmuls.
+# The logits or hidden states in a chunk, and the least positions. Each chunk reads and writes the kernel's whole
+# gradient, so one with fewer positions is bound by memory, not by the matmuls.
 _CPU = (2**21, 512)
 _ACCELERATOR = (2**29, 2048)
 _LEAST_SPLIT = 256  # The quarters of a smaller chunk would save nothing.
@@ -71,7 +71,7 @@ class Loop:
 
         def run(size: int) -> Results:
             order, start = kept_first(keep, size), jnp.zeros_like(chunks.count)
-            parts = _result_types(evaluate, order[:size], first_attempt(order[:size]))[0]
+            parts = meshes.result_types(evaluate, order[:size], first_attempt(order[:size]))[0]
             rows = functools.partial(chunks.zeros, keep)
             gradients = parts.gradients.map(rows, functools.partial(chunks.zeros, None))
             totals = Results(jax.tree.map(rows, parts.outputs), gradients, jax.tree.map(rows, parts.saved))
@@ -106,7 +106,7 @@ class Loop:
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def turn(start_and_index: tuple[Array, Array]) -> Outputs:
             start, index = start_and_index
-            zeros = jax.tree.map(functools.partial(chunks.zeros, index), _result_types(evaluate, index))
+            zeros = jax.tree.map(functools.partial(chunks.zeros, index), meshes.result_types(evaluate, index))
             return lax.cond(start < chunks.count, evaluate, lambda _: zeros, index)
 
         def run(size: int) -> Outputs:
@@ -119,9 +119,9 @@ class Loop:
         return self._with_chunk_size(run, operands, keep.size)
 
     def _with_chunk_size(self, run: Callable[[int], T], operands: Operands, count: int) -> T:
-        classes = max(head.shape[-1] for head in operands.heads)
+        width = max(max(head.kernel.shape) for head in operands.heads)
         on_cpu, elsewhere = (
-            min(count, self.chunk_size or _chunk_size(classes, *budget)) for budget in (_CPU, _ACCELERATOR)
+            min(count, self.chunk_size or _chunk_size(width, *budget)) for budget in (_CPU, _ACCELERATOR)
         )
         if on_cpu == elsewhere:
             return run(on_cpu)
@@ -168,12 +168,6 @@ def _put(index: Array, whole: Array, rows: Array) -> Array:
     return whole.at[index].set(rows, mode="drop")
 
 
-def _result_types(function: Callable[..., T], *arguments: Any) -> T:
-    """As ``jax.eval_shape``, whose results lose their mesh inside a ``shard_map`` over only some of its axes."""
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)
-
-
-def _chunk_size(classes: int, logits: int, least: int) -> int:
-    """The power of two that gives at most this many ``logits``, or else ``least``."""
-    return max(least, 2 ** int(math.log2(max(1, logits // classes))))
+def _chunk_size(width: int, elements: int, least: int) -> int:
+    """The most positions of this ``width``, as a power of two, that fit in ``elements``; or else ``least``."""
+    return max(least, 2 ** int(math.log2(max(1, elements // width))))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jxent._backend import meshes, reductions
+from jxent._backend import meshes
 from jxent._backend.meshes import Axes
 from jxent._backend.reductions import Reductions
 
@@ -49,6 +49,9 @@ class Classes:
     def sum(self, terms: Array) -> Array:
         return meshes.sum_over(self.names, self.local.sum(terms))
 
+    def sum_exp(self, row: Array) -> Array:
+        return meshes.sum_over(self.names, self.local.sum_exp(row))
+
     def max(self, row: Array) -> Array:
         """The largest entry. It has no derivative, and may skip a NaN."""
         largest = self.local.max(lax.stop_gradient(row))
@@ -81,7 +84,7 @@ class Classes:
 
     def pick(self, row: Array, index: Array) -> Array:
         """The entry of ``row`` at the class ``index``."""
-        if not reductions.gathers_well(row):
+        if not self.local.gathers_well(row):
             return self.sum(jnp.where(self.one_hot(index), row, 0))
         row = jnp.broadcast_to(row, (self.size, *index.shape[1:]))
         return self.look_up(lambda local: jnp.take_along_axis(row, local, 0, mode="clip"), index)

@@ -23,7 +23,7 @@ class EntropyParts(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, prediction: Array) -> EntropyParts:
-    rest = split.rest_exponentials(classes, scores, prediction)
+    rest = jnp.exp(split.rest_scores(classes, scores, prediction))
     total = classes.sum(rest)
     rest_mean = classes.sum(rest * scores.floored()) / jnp.where(total == 0, 1, total)
     return EntropyParts(split.measure(classes, scores, prediction), rest_mean)

@@ -33,13 +33,15 @@ class PerWeighting(NamedTuple, Generic[T]):
         )
 
 
-def weightings(labels: Array | None, included: Array, options: Options) -> PerWeighting[Array]:
-    class_weights, weighted_labels, uniform = options.class_weights, None, None
+def weightings(
+    labels: Array | None, logits: Array, class_weights: Array | None, options: Options
+) -> PerWeighting[Array]:
+    weighted_labels = uniform = None
     if labels is not None:
         labels = labels.astype(options.dtype)
         weighted_labels = None if class_weights is None else times(labels, class_weights)
     if options.label_smoothing is not None:
-        uniform = jnp.where(included, options.dtype.type(1) if class_weights is None else class_weights, 0)
+        uniform = jnp.where(is_included(logits), options.dtype.type(1) if class_weights is None else class_weights, 0)
     return PerWeighting(labels, weighted_labels, uniform)
 
 
@@ -69,11 +71,11 @@ def in_rest(classes: Classes, scores: Scores, anchor: Array, weighting: Array) -
     return ~classes.one_hot(anchor) & takes_part(weighting, is_included(scores.logits))
 
 
-def measure(classes: Classes, scores: Scores, anchor: Array, weighting: Array) -> LabelSums:
+def measure(classes: Classes, scores: Scores, anchor: Array, weighting: Array, anchor_weight: Array) -> LabelSums:
     is_rest = in_rest(classes, scores, anchor, weighting)
     rest_weight = classes.sum(jnp.where(is_rest, weighting, 0))
     rest_gap = classes.sum(weighting * jnp.where(is_rest, scores.gaps(), 0))
-    return LabelSums(classes.pick(weighting, anchor), rest_weight, scores.scale(rest_gap))
+    return LabelSums(anchor_weight, rest_weight, scores.scale(rest_gap))
 
 
 def score_slopes(classes: Classes, scores: Scores, anchor: Array, weighting: Array) -> LabelSums:

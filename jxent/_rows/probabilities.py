@@ -77,15 +77,15 @@ def statistics(row: Row, axis: int, logarithms: bool) -> tuple[Statistics, Const
 
 
 def _sums(
-    logarithms: bool, classes: Classes, predictions: Array, labels: Array | None, included: Array, options: Options
+    logarithms: bool, classes: Classes, predictions: Array, labels: Array | None, stored: Array, options: Options
 ) -> PerWeighting[Sums]:
     nlls = -predictions if logarithms else nll_of(predictions)
 
     def sums(weighting: Array) -> Sums:
-        takes_part = label_sums.takes_part(weighting, included) | jnp.isnan(nlls)
+        takes_part = label_sums.takes_part(weighting, is_included(stored)) | jnp.isnan(nlls)
         return Sums(classes.sum(weighting), classes.sum(weighting * jnp.where(takes_part, nlls, 0)))
 
-    return label_sums.weightings(labels, included, options).map(sums)
+    return label_sums.weightings(labels, stored, options.class_weights, options).map(sums)
 
 
 def _measure_label(classes: Classes, row: Row) -> tuple[Statistics, Constants]:
@@ -99,7 +99,7 @@ def _measure(logarithms: bool, classes: Classes, row: Row) -> tuple[Statistics, 
     predictions = row.predictions.astype(dtype)
     statistics = Statistics(
         at_label=None if row.label is None else classes.pick(predictions, row.label),
-        sums=_sums(logarithms, classes, predictions, row.targets, included, row.options),
+        sums=_sums(logarithms, classes, predictions, row.targets, row.predictions, row.options),
     )
     constants = Constants(
         lowest=classes.min(predictions),
@@ -114,14 +114,16 @@ def _pullback(
     logarithms: bool, classes: Classes, row: Row, _: Statistics, __: Constants, cotangents: Statistics
 ) -> Row:
     """Every statistic is a plain sum of elementwise terms, so JAX derives the rule, at inputs that are made finite."""
-    options, dtype, included = row.options, row.options.dtype, is_included(row.predictions)
+    options, dtype = row.options, row.options.dtype
 
     def statistics_in_use(predictions: Array, labels: Array | None, class_weights: Array | None) -> Statistics:
         at_label = None
         if row.label is not None:
             # As a masked sum, its gradient fuses as a scatter would not. The factor 0 spreads a bad label's NaN.
             at_label = classes.sum(jnp.where(classes.one_hot(row.label), predictions, 0 * predictions))
-        sums = _sums(logarithms, classes, predictions, labels, included, options.replace(class_weights=class_weights))
+        sums = _sums(
+            logarithms, classes, predictions, labels, row.predictions, options.replace(class_weights=class_weights)
+        )
         return only_where_given(cotangents, Statistics(at_label, sums))
 
     predictions = finite_or(row.predictions.astype(dtype), -FAR)

@@ -56,8 +56,8 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         # A low temperature sets close logits far apart, and focal loss relies on the anchor being the likeliest class.
         largest, anchor = classes.leader(logits, exactly=options.temperature is not None or gamma is not None)
     scores = Scores.shifted_by(largest.astype(options.dtype), logits, options.temperature, options.softcap)
-    included = is_included(logits)
-    weightings = label_sums.weightings(row.targets, included, options)
+    weightings = label_sums.weightings(row.targets, logits, options.class_weights, options)
+    at_anchor = jax.tree.map(lambda x: classes.pick(x, anchor), (row.targets, logits, options.class_weights))
 
     anchored, focal_sums = split.measure(classes, scores, anchor), PerWeighting[FocalSums]()
     if gamma is not None:
@@ -67,9 +67,10 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         prediction, labels = classes.argmax(logits), weightings.labels
         entropy_parts = entropy.measure(classes, scores, prediction)
         correct = prediction == anchor if labels is None else _holds_largest(classes, labels, prediction)
+    measure_sums = functools.partial(label_sums.measure, classes, scores, anchor)
     statistics = Statistics(
         split=anchored,
-        sums=weightings.map(lambda r: label_sums.measure(classes, scores, anchor, r)),
+        sums=weightings.map(measure_sums, label_sums.weightings(*at_anchor, options)),
         focal=focal_sums,
         entropy=entropy_parts,
     )
@@ -79,7 +80,7 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         leader=anchor if row.label is None else None,
         prediction=prediction,
         correct=correct,
-        included_count=classes.sum(included.astype(options.dtype)) if needs_count else None,
+        included_count=classes.sum(is_included(logits).astype(options.dtype)) if needs_count else None,
         lowest_label=None if weightings.labels is None else classes.min(weightings.labels),
     )
     return statistics, constants
@@ -100,8 +101,7 @@ def _pullback(classes: Classes, row: Row, statistics: Statistics, constants: Con
 
     # The weightings are elementwise products of the labels and the class weights, so JAX derives that step.
     def weigh(labels: Array | None, class_weights: Array | None) -> PerWeighting[Array]:
-        included, weighted = is_included(row.predictions), options.replace(class_weights=class_weights)
-        return label_sums.weightings(labels, included, weighted).map(lambda r: finite_or(r, 0))
+        return label_sums.weightings(labels, row.predictions, class_weights, options).map(lambda r: finite_or(r, 0))
 
     labels = None if row.targets is None else finite_or(row.targets.astype(options.dtype), 0)
     weightings, pull_weightings = jax.vjp(weigh, labels, options.class_weights)

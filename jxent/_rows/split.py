@@ -43,12 +43,13 @@ class Split(NamedTuple):
         return jnp.where(is_anchor, -self.anchor_nll(), scores - self.log_sum())
 
 
-def rest_exponentials(classes: Classes, scores: Scores, anchor: Array) -> Array:
-    return jnp.where(classes.one_hot(anchor), 0, jnp.exp(scores.for_exp(backward=False)))
+def rest_scores(classes: Classes, scores: Scores, anchor: Array) -> Array:
+    """The scores, with one at the anchor that has no probability."""
+    return jnp.where(classes.one_hot(anchor), -FAR, scores.for_exp(backward=False))
 
 
 def measure(classes: Classes, scores: Scores, anchor: Array) -> Split:
-    return Split(scores.at(classes, anchor), log_or_far(classes.sum(rest_exponentials(classes, scores, anchor))))
+    return Split(scores.at(classes, anchor), log_or_far(classes.sum_exp(rest_scores(classes, scores, anchor))))
 
 
 def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Split:
