@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jxent._backend import blocks, meshes, recompute
+from jxent._backend import blocks, gpu, meshes, recompute
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,23 +21,23 @@ _SHORT = (22, 15, 10, 6)
 
 
 class Reductions:
-    """The plain forms, which every accelerator gets. Each reduces axis 0 and keeps it with size 1."""
+    """The forms that accelerators get. Each reduces axis 0 and keeps it with size 1."""
 
     def sum(self, terms: Array) -> Array:
-        return terms.sum(0, terms.dtype, keepdims=True)
+        return gpu.in_equal_parts(jnp.sum, terms)
 
     def sum_exp(self, row: Array) -> Array:
         return self.sum(jnp.exp(row))
 
     def max(self, row: Array) -> Array:
         """It may skip a NaN, as XLA's CPU maximum does."""
-        return row.max(0, keepdims=True)
+        return gpu.in_equal_parts(jnp.max, row)
 
     def min(self, row: Array) -> Array:
-        return row.min(0, keepdims=True)
+        return gpu.in_equal_parts(jnp.min, row)
 
     def argmax(self, row: Array) -> Array:
-        return lax.argmax(row, 0, jnp.int32)[None]
+        return gpu.in_equal_parts(gpu.argmax, row)
 
     def gathers_well(self, row: Array) -> bool:
         """Whether to read one entry of a row by a gather, rather than by a masked sum."""
@@ -67,11 +67,11 @@ class _ShortOnCpu(Reductions):
 class _LongOnCpu(Reductions):
     def sum(self, terms: Array) -> Array:
         """XLA hands a sum to a library, with the arithmetic before it. For a product that can be ten times slower."""
-        return super().sum(recompute.behind_select(terms))
+        return recompute.behind_select(terms).sum(0, keepdims=True)
 
     def sum_exp(self, row: Array) -> Array:
         """The library takes the exponential too, which saves writing it out."""
-        return super().sum(jnp.exp(row))
+        return jnp.exp(row).sum(0, keepdims=True)
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
         if len(row) > 2**24:  # The indices must be exact as floats, whose maximum is the fast one.

@@ -23,10 +23,10 @@ class EntropyParts(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, prediction: Array) -> EntropyParts:
-    rest = jnp.exp(split.rest_scores(classes, scores, prediction))
-    total = classes.sum(rest)
-    rest_mean = classes.sum(rest * scores.floored()) / jnp.where(total == 0, 1, total)
-    return EntropyParts(split.measure(classes, scores, prediction), rest_mean)
+    total = classes.sum_exp(split.rest_scores(classes, scores, prediction))
+    again = scores.unshared()
+    weighted = classes.sum(jnp.exp(split.rest_scores(classes, again, prediction)) * again.floored())
+    return EntropyParts(split.measure(classes, scores, prediction), weighted / jnp.where(total == 0, 1, total))
 
 
 def slopes(classes: Classes, scores: Scores, prediction: Array, parts: EntropyParts) -> EntropyParts:

@@ -42,6 +42,10 @@ class Scores(NamedTuple):
         unshifted = cls(logit.astype(logits.dtype), logit, temperature, softcap)
         return cls(logits, unshifted.capped(), temperature, softcap)
 
+    def unshared(self) -> "Scores":
+        """The same scores, for another sum. A GPU would rather store one ``tanh`` of the logits than compute two."""
+        return self._replace(softcap=recompute.behind_barrier(self.softcap))
+
     def capped(self) -> Array:
         """The logits after the softcap, which skips excluded classes so that they stay excluded."""
         logits = recompute.widened(self.logits, self.shift.dtype)

@@ -57,23 +57,19 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         largest, anchor = classes.leader(logits, exactly=options.temperature is not None or gamma is not None)
     scores = Scores.shifted_by(largest.astype(options.dtype), logits, options.temperature, options.softcap)
     weightings = label_sums.weightings(row.targets, logits, options.class_weights, options)
-    at_anchor = jax.tree.map(lambda x: classes.pick(x, anchor), (row.targets, logits, options.class_weights))
+    label, logit, weight = jax.tree.map(lambda x: classes.pick(x, anchor), (row.targets, logits, options.class_weights))
+    anchor_weights = label_sums.weightings(label, logit, weight, options)
 
     anchored, focal_sums = split.measure(classes, scores, anchor), PerWeighting[FocalSums]()
+    scores = scores.unshared()
+    sums = weightings.map(functools.partial(label_sums.measure, classes, scores, anchor), anchor_weights)
     if gamma is not None:
         focal_sums = weightings.of_labels().map(lambda r: focal.measure(classes, scores, anchor, anchored, r, gamma))
     prediction = entropy_parts = correct = None
     if with_aux:
         prediction, labels = classes.argmax(logits), weightings.labels
-        entropy_parts = entropy.measure(classes, scores, prediction)
+        entropy_parts = entropy.measure(classes, scores.unshared(), prediction)
         correct = prediction == anchor if labels is None else _holds_largest(classes, labels, prediction)
-    measure_sums = functools.partial(label_sums.measure, classes, scores, anchor)
-    statistics = Statistics(
-        split=anchored,
-        sums=weightings.map(measure_sums, label_sums.weightings(*at_anchor, options)),
-        focal=focal_sums,
-        entropy=entropy_parts,
-    )
     needs_count = weightings.uniform is not None and options.class_weights is not None
     constants = Constants(
         shift=scores.shift,
@@ -83,7 +79,7 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         included_count=classes.sum(is_included(logits).astype(options.dtype)) if needs_count else None,
         lowest_label=None if weightings.labels is None else classes.min(weightings.labels),
     )
-    return statistics, constants
+    return Statistics(anchored, sums, focal_sums, entropy_parts), constants
 
 
 def _holds_largest(classes: Classes, labels: Array, index: Array) -> Array:
