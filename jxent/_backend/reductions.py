@@ -16,8 +16,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # XLA's CPU back end unrolls a reduction only if it is short enough, and is ten times slower on one that it does not.
-# These are the lengths for terms that are an exponential and no extra step, one, two, and more.
-_SHORT = (22, 15, 10, 6)
+# These are the lengths for terms that are an exponential and no extra step, one, two, three, and more.
+_SHORT = (22, 15, 10, 6, 0)
 
 
 class Reductions:
@@ -106,7 +106,7 @@ def over_rows(function: Callable[[Reductions, T], R], arrays: T, axis: int, extr
     def short(arrays: T) -> R:
         return function(_ShortOnCpu(), jax.tree.map(_widened_by_bits, arrays))
 
-    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), 3)]
+    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), 4)]
     on_cpu = blocks.rows_in_blocks(short if is_short else functools.partial(function, _LongOnCpu()), axis, is_short)
     return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
 

@@ -19,7 +19,7 @@ class Statistics(NamedTuple):
 
 def divergence(row: Row, axis: int, class_axes: Axes) -> tuple[Array, Array]:
     """The divergence at each position, and where the logits give NaN."""
-    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes)
+    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=3)
     return statistics.kl, statistics.splits.is_nan()
 
 

@@ -65,22 +65,26 @@ def evaluate(
     axis: int,
     class_axes: Axes = (),
     whole_rows: bool = True,
+    extra_steps: int = 0,
 ) -> tuple[S, K]:
     """The statistics and constants at every position of ``row``, whose classes are on ``axis``.
 
     ``whole_rows`` is False for a ``measure`` that reads only one entry of a row, and so needs no fast reductions.
+    ``extra_steps`` says how much dearer its terms are than the inputs suggest, which decides the form of its sums.
     """
     classes = Classes(row.predictions.shape[axis], class_axes)
     row, axis = _aligned(row, axis, class_axes), axis - row.predictions.ndim
 
-    @jax.jit  # Each of the rules below calls it, and this way it is traced once.
+    # Each of the rules below calls it, and this way it is traced once.
+    @meshes.in_current_mesh
+    @jax.jit
     def measure_all(row: Row) -> tuple[S, K]:
         def with_reductions(local: reductions.Reductions, row: Row) -> tuple[S, K]:
             return lift(functools.partial(measure, dataclasses.replace(classes, local=local)), axis, row)
 
         if not whole_rows:
             return with_reductions(classes.local, row)
-        return reductions.over_rows(with_reductions, row, axis, _extra_steps(row))
+        return reductions.over_rows(with_reductions, row, axis, extra_steps + _extra_steps(row))
 
     def pull(row: Row, results: tuple[S, K], cotangents: S) -> Row:
         options, results = recompute.behind_barrier((row.options, results))
@@ -117,9 +121,10 @@ def evaluate(
 
 
 def _extra_steps(row: Row) -> int:
-    """About how much more than an exponential the terms of a sum take. A softcap counts twice."""
-    extras = row.targets, row.options.temperature, row.options.label_smoothing, row.options.softcap, row.options.softcap
-    return sum(extra is not None for extra in extras)
+    """About how much more than an exponential the terms of a sum take."""
+    options, focal_gamma = row.options, None if row.targets is None else row.options.focal_gamma
+    steps = [(row.targets, 1), (options.temperature, 1), (options.label_smoothing, 1), (options.softcap, 2)]
+    return sum(count for value, count in [*steps, (focal_gamma, 2)] if value is not None)
 
 
 def _aligned(row: Row, axis: int, class_axes: Axes) -> Row:
