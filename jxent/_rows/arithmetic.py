@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jxent._backend import series
+
 FAR = 1e15  # As far as infinity for exp, yet 0 * FAR * FAR, which a second derivative may form, is still 0.
 
 
@@ -50,7 +52,7 @@ class BinaryNlls(NamedTuple):
         positive = logit > 0
         odds = jnp.exp(jnp.where(positive, -logit, logit))  # Those of the less likely outcome.
         own = jnp.where(positive, 0, -logit), jnp.where(positive, logit, 0)
-        return cls(*own, jnp.log1p(odds), jnp.where(positive, 1, odds), jnp.where(positive, odds, 1))
+        return cls(*own, series.log1p(odds), jnp.where(positive, 1, odds), jnp.where(positive, odds, 1))
 
     def if_one(self) -> Array:
         return self.own_if_one + self.shared
