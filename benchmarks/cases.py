@@ -121,6 +121,22 @@ def with_aux(shape, dtype="float32", *, name="return_aux"):
     return Case(name, describe(shape, dtype), sparse(shape, dtype).inputs, forms)
 
 
+def with_every_option(shape, dtype="float32", *, name="Every option"):
+    """Those that change how the logits are read, with the entropy and the accuracy added to the loss."""
+    options = {"label_smoothing": 0.1, "z_loss": 1e-4, "softcap": 30.0, "temperature": 2.0}
+
+    def in_jxent(x, y):
+        loss, aux = jxent.sparse_cross_entropy(x, y, return_aux=True, **options)
+        return loss + (aux.entropy + aux.correct).mean()
+
+    def in_optax(x, y):
+        scores = options["softcap"] * jnp.tanh(wide(x) / options["softcap"]) / options["temperature"]
+        entropy = optax.softmax_cross_entropy(scores, jax.nn.softmax(scores))
+        return (_optax_index_losses(x, y, **options) + entropy + (x.argmax(-1) == y)).mean()
+
+    return Case(name, describe(shape, dtype), sparse(shape, dtype).inputs, {"jxent": in_jxent, "optax": in_optax})
+
+
 def optax_kl(logits, target_logits):
     log_probs, target_log_probs = (jax.nn.log_softmax(wide(x)) for x in (logits, target_logits))
     return optax.losses.kl_divergence_with_log_targets(log_probs, target_log_probs)

@@ -98,9 +98,12 @@ SUBJECTS = [
     Subject("Logits, with `Aux`", cases.with_aux, _LOGITS),
     Subject("Logits, smoothing and z-loss", cases.sparse, _LOGITS, options={"label_smoothing": 0.1, "z_loss": 1e-4}),
     Subject("Logits, softcap", cases.sparse, _LOGITS, options={"softcap": 30.0}),
+    Subject("Logits, all those, a temperature and the entropy", cases.with_every_option, _LOGITS),
     Subject("Head", cases.head, _HEAD),
     Subject("Head, z-loss", cases.head, _HEAD, options={"z_loss": 1e-4}),
+    Subject("Head, softcap", cases.head, _HEAD, options={"softcap": 30.0}),
     Subject("Head", cases.head, (8192, 4096, 151936)),
+    Subject("Head", cases.head, (32768, 768, 50257)),
     Subject("Distillation head", cases.distillation_head, _HEAD),
     *(
         Subject(name, make, shape, layout)

@@ -88,6 +88,19 @@ def test_a_vocabulary_that_is_summed_in_blocks(rows):
     np.testing.assert_array_equal(aux.prediction, inputs["logits"].argmax(1))
 
 
+def test_a_contest_of_two_keeps_its_digits_at_every_margin():
+    margins = np.float32(np.concatenate([np.linspace(0, 4, 100_001), np.linspace(4, 87, 10_000)]))
+    exact = np.log1p(np.exp(-np.float64(margins)))
+    losses = jxent.binary_cross_entropy(margins, np.ones_like(margins), reduction="none")
+    np.testing.assert_allclose(losses, exact, rtol=3 * np.finfo(np.float32).eps)
+
+
+def test_many_long_rows_with_one_class_left_lose_exactly_nothing():
+    logits, labels = np.full((507, 123), -np.inf, np.float32), indices(0, 123, 507)
+    logits[::2], logits[np.arange(507), labels] = -1e9, 3
+    assert not jxent.sparse_cross_entropy(logits, labels, reduction="none").any()
+
+
 def test_agrees_with_optax():
     logits, labels, rows = normal(0, 507, 123), indices(1, 123, 507), uniform(2, 507, 123, low=0, high=0.02)
     for ours, theirs, y in [

@@ -199,6 +199,12 @@ def test_head_memory_is_a_fraction_of_the_logits(reduction, tokens):
     assert used * factor < 2 * 4 * tokens * 50257  # Plain autodiff holds the logits and their gradient.
 
 
+@on_cpu
+def test_a_narrow_head_does_not_copy_its_hidden_states():
+    hidden, kernel = spec(10**6, 64, dtype="bfloat16"), spec(64, 5, dtype="bfloat16")
+    assert temporary_bytes(jxent.linear_cross_entropy, hidden, kernel, spec(10**6, dtype="int32")) < hidden.size / 2
+
+
 def test_more_than_two_to_the_31_logits():
     tokens, classes = 2**16 + 1, 2**15 + 3
     labels, kernel, expected = np.full(tokens, -100), np.zeros((1, classes), np.float32), np.zeros(tokens)

@@ -26,6 +26,7 @@ SIZES = {
     "blocks of long rows": ((2, 263, 507), -1),
     "blocks with classes on axis 1": ((3, 37, 50, 61), 1),
     "a vocabulary": ((2, 6, 34819), -1),
+    "blocks of few columns": ((2, 25, 9001), 1),
 }
 BINARY_SIZES = {"2**17": (4, 2**15), "2**17 + 1": (3, 43691), "blocks in each example": (2, 3, 50021)}
 
@@ -166,3 +167,18 @@ def test_the_programs_for_accelerators(kind, platform, maker):
     if kind in ("linear rich", "linear_kl") and jax.__version_info__ >= (0, 12):
         pytest.skip("XLA's CPU compiler aborts on this program, which was not lowered for it")
     check(kind, (67, 123), maker=maker, reduction="mean", compile=lowered_for(platform))
+
+
+@pytest.mark.parametrize(
+    "kind", [case(kind, always=kind in ("rows rich", "linear")) for kind in (*SOFTMAX, "log", "linear")]
+)
+def test_a_vocabulary_that_a_gpu_reduces_in_parts(kind):
+    check(kind, (13, 7 * 1187), maker="scaled", reduction="mean", compile=lowered_for("cuda"))
+
+
+def test_the_first_of_equal_logits_is_predicted_whichever_part_it_is_in():
+    firsts, logits = np.array([0, 1186, 1187, 5000, 7 * 1187 - 1]), normal(0, 5, 7 * 1187)
+    logits[(np.arange(7 * 1187) - firsts[:, None]) % 593 == 0] = 9
+    logits[np.arange(7 * 1187) < firsts[:, None]] = 0
+    predict = lowered_for("cuda")(lambda x: jxent.sparse_cross_entropy(x, firsts, return_aux=True)[1].prediction)
+    np.testing.assert_array_equal(predict(logits), firsts)

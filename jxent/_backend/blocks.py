@@ -48,13 +48,13 @@ def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool) -> Cal
     """
 
     def cuts_for(shape: Shape) -> list[_Cut]:
-        if is_fused and shape[0] % (os.cpu_count() or 1) == 0:
+        if is_fused and math.prod(shape) // shape[axis] % (os.cpu_count() or 1) == 0:
             return []
         return _cuts(shape, _LARGEST if axis == -1 else min(_LARGEST, _MOST_COLUMNS * shape[axis]), axis)
 
     def on_block(arrays: T, _: Array) -> R:
         # Fused with the update that stores them, a block's sums would run on one thread.
-        return jax.tree.map(lambda x: _apart(lambda x: x, x) if is_fused else x, function(arrays))
+        return jax.tree.map(lambda x: apart(lambda x: x, x) if is_fused else x, function(arrays))
 
     return _in_blocks(function, on_block, cuts_for, summed=0)
 
@@ -156,9 +156,9 @@ def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
     if x.dtype != jnp.bfloat16:
         return window(x, starts)
     # Otherwise XLA would hoist the widening out of the loop, as a copy of the whole array.
-    return _apart(lambda x, starts: window(x, starts).astype(jnp.float32), x, starts)
+    return apart(lambda x, starts: window(x, starts).astype(jnp.float32), x, starts)
 
 
-def _apart(function: Callable[..., Array], *arguments: Any) -> Array:
+def apart(function: Callable[..., Array], *arguments: Any) -> Array:
     """A call that XLA does not inline, so that nothing is fused or moved across it."""
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")

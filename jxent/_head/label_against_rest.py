@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jxent._backend import chunks
 from jxent._head.matmuls import LogitGradient
 from jxent._inputs.checks import nan_where
 from jxent._rows.arithmetic import finite_or, log_or_far
@@ -41,9 +42,7 @@ class Contest(NamedTuple):
 def measure(classes: Classes, logits: Array, label: Array, attempt: Attempt) -> Contest:
     def row(logits: Array, label: Array, earlier_largest: Array, is_second: Array) -> tuple[Array, ...]:
         label_logit, largest = classes.pick(logits, label), classes.max(logits)
-        # A CPU makes a pass for the maximum anyway. Waiting for it lets the exponentials overwrite the logits.
-        earlier = lax.platform_dependent(cpu=lambda: largest, default=lambda: earlier_largest)
-        shift = lax.stop_gradient(jnp.where(is_second, earlier, label_logit))
+        shift = lax.stop_gradient(jnp.where(is_second, chunks.either_maximum(largest, earlier_largest), label_logit))
         # The bound also replaces a NaN, so that a factor of 0 can cancel the row.
         scores = jnp.where(logits - shift < _LIMIT, logits - shift, _LIMIT)
         exponentials = jnp.where(classes.one_hot(label), 0, jnp.exp(scores))
@@ -77,16 +76,5 @@ def gradient(
     # If the rest have no gradient, a factor too small to give them one still has to carry the excess.
     factor += lax.stop_gradient(jnp.where(factor == 0, excess * 2.0**-30 / jnp.maximum(contest.total, 1), 0))
     entry = excess / jnp.where(factor == 0, 1, factor) - contest.total
-    column = classes.local_index(label)
-
-    def scattered(rows: Array) -> Array:
-        at_label = rows.astype(dtype).at[jnp.arange(len(label), dtype=label.dtype), column]
-        return at_label.set(entry.astype(dtype), mode="drop", wrap_negative_indices=False, unique_indices=True)
-
-    def selected(rows: Array) -> Array:
-        """On a CPU a scatter would cost a second array of the chunk's size."""
-        is_label = lax.broadcasted_iota(column.dtype, rows.shape, 1) == column[:, None]
-        return jnp.where(is_label, entry[:, None], rows).astype(dtype)
-
-    rows = lax.platform_dependent(contest.exponentials, cpu=selected, default=scattered)
+    rows = chunks.with_entries(contest.exponentials, classes.local_index(label), entry, dtype)
     return LogitGradient(rows, factor * cotangent)
