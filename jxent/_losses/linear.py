@@ -85,7 +85,7 @@ def linear_cross_entropy(
         kernel: ``[features, classes]``. For a tied head, pass ``embedding.T``.
         labels: Class indices of the positions' shape.
         bias: ``[classes]``. ``-inf`` excludes a class, such as the padding of a vocabulary.
-        chunk_size: Positions per chunk. By default it is chosen from the class count and the platform.
+        chunk_size: Positions per chunk. By default it is chosen from the kernel's shape and the platform.
         precision: Passed to the matmuls, which take the inputs' dtype and sum in float32.
         class_axis_name: As for ``sparse_cross_entropy``. Outside ``shard_map`` it may name Auto mesh axes that
             split the kernel's classes, so that the kernel stays split.
