@@ -102,6 +102,7 @@ SUBJECTS = [
     Subject("Head", cases.head, _HEAD),
     Subject("Head, z-loss", cases.head, _HEAD, options={"z_loss": 1e-4}),
     Subject("Head, softcap", cases.head, _HEAD, options={"softcap": 30.0}),
+    Subject("Head, softcap and smoothing", cases.head, _HEAD, options={"softcap": 30.0, "label_smoothing": 0.1}),
     Subject("Head", cases.head, (8192, 4096, 151936)),
     Subject("Head", cases.head, (32768, 768, 50257)),
     Subject("Distillation head", cases.distillation_head, _HEAD),
@@ -213,7 +214,7 @@ def main():
     if arguments.explain:
         for subject, its_plans in zip(subjects, plans, strict=True):
             for form, its_plan in its_plans.items():
-                print(f"\n{form}: {'; '.join(subject.key().values())}")
+                print(f"\n{form}: {'; '.join(subject.key().values())}. Bytes per logit of each kernel:")
                 print(*(f"{each.bytes_per_logit:4}  {each.kernel}" for each in its_plan.passes), sep="\n")
     if arguments.write:
         pages.write(PAGE, SECTION, f"{pages.table(rows)}\n\nCompiled by jax {jax.__version__} for an 80 GB H100.")

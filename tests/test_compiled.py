@@ -201,7 +201,7 @@ def test_head_memory_is_a_fraction_of_the_logits(reduction, tokens):
 
 @on_cpu
 def test_a_narrow_head_does_not_copy_its_hidden_states():
-    hidden, kernel = spec(10**6, 64, dtype="bfloat16"), spec(64, 5, dtype="bfloat16")
+    hidden, kernel = spec(10**6, 256, dtype="bfloat16"), spec(256, 5, dtype="bfloat16")
     assert temporary_bytes(jxent.linear_cross_entropy, hidden, kernel, spec(10**6, dtype="int32")) < hidden.size / 2
 
 

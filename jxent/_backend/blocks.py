@@ -8,7 +8,6 @@ The arrays of one call have the same rank, and broadcast against each other.
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,13 +43,14 @@ class _Cut(NamedTuple):
 def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool) -> Callable[[T], R]:
     """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
 
-    If its sums are fused with their terms, it needs blocks only where the threads could not share the rows evenly.
+    If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``.
     """
 
     def cuts_for(shape: Shape) -> list[_Cut]:
-        if is_fused and math.prod(shape) // shape[axis] % (os.cpu_count() or 1) == 0:
-            return []
-        return _cuts(shape, _LARGEST if axis == -1 else min(_LARGEST, _MOST_COLUMNS * shape[axis]), axis)
+        if is_fused:
+            return _cuts(shape, _LARGEST, axis) if math.prod(shape) // shape[axis] % 2 else []
+        has_many_columns = math.prod(shape[axis:][1:]) > _MOST_COLUMNS
+        return _cuts(shape, min(_LARGEST, _MOST_COLUMNS * shape[axis]) if has_many_columns else _LARGEST, axis)
 
     def on_block(arrays: T, _: Array) -> R:
         # Fused with the update that stores them, a block's sums would run on one thread.

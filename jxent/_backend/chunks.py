@@ -18,7 +18,11 @@ def take_rows(x: Array, index: Array) -> Array:
 
 
 def either_maximum(of_this_pass: Array, found_earlier: Array) -> Array:
-    """A GPU must not wait for the first. A CPU makes a pass for it anyway, and can then overwrite the logits."""
+    """The shift for a chunk's second attempt. Both are each row's largest logit.
+
+    A GPU takes the one from the first attempt, so that its exponentials need not wait for a maximum. A CPU makes a pass
+    for the maximum anyway, and waiting for it lets the exponentials overwrite the logits.
+    """
     return lax.platform_dependent(cpu=lambda: of_this_pass, default=lambda: found_earlier)
 
 

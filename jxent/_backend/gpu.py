@@ -15,25 +15,34 @@ from jxent._backend import meshes
 _SHORTEST, _LONGEST = 2**7, 2**13  # Classes in a part.
 
 
-def argmax(row: Array, axis: int) -> Array:
-    return lax.argmax(row, axis, jnp.int32)
-
-
 def in_equal_parts(reduce: Callable[[Array, int], Array], row: Array) -> Array:
-    """A sum, minimum, maximum or ``argmax`` over axis 0, which is kept with size 1."""
-    length, width = row.shape[0], None
-    if not jax.export.is_symbolic_dim(length) and length > _LONGEST and not meshes.may_be_split(row):
-        width = next((width for width in range(_LONGEST, _SHORTEST - 1, -1) if length % width == 0), None)
+    """A sum, minimum or maximum over axis 0, which is kept with size 1."""
 
-    def in_one_step(row: Array) -> Array:
+    def of_row(row: Array) -> Array:
         return reduce(row, 0)[None]
 
-    def in_two_steps(row: Array) -> Array:
-        parts = row.reshape(-1, width, *row.shape[1:])
-        results = lax.optimization_barrier(reduce(parts, 1))  # Or XLA would merge the two steps again.
-        if reduce is not argmax:
-            return in_one_step(results)
-        best = in_one_step(parts.max(1))
-        return best * parts.shape[1] + jnp.take_along_axis(results, best, 0, mode="promise_in_bounds")
+    # Without the barrier XLA would merge the two steps again.
+    return _choose(row, of_row, lambda parts: of_row(lax.optimization_barrier(reduce(parts, 1))))
 
-    return lax.platform_dependent(row, cuda=in_two_steps, default=in_one_step) if width else in_one_step(row)
+
+def argmax_in_equal_parts(row: Array) -> Array:
+    def of_row(row: Array) -> Array:
+        return lax.argmax(row, 0, jnp.int32)[None]
+
+    def of_parts(parts: Array) -> Array:
+        best, within = of_row(parts.max(1)), lax.optimization_barrier(lax.argmax(parts, 1, jnp.int32))
+        return best * parts.shape[1] + jnp.take_along_axis(within, best, 0, mode="promise_in_bounds")
+
+    return _choose(row, of_row, of_parts)
+
+
+def _choose(row: Array, of_row: Callable[[Array], Array], of_parts: Callable[[Array], Array]) -> Array:
+    """On a GPU, ``of_parts`` of a long row as ``[parts, classes in a part]``, if it divides. Otherwise ``of_row``."""
+    length = row.shape[0]
+    if jax.export.is_symbolic_dim(length) or length <= _LONGEST or meshes.may_be_split(row):
+        return of_row(row)
+    width = next((width for width in range(_LONGEST, _SHORTEST - 1, -1) if length % width == 0), None)
+    if width is None:
+        return of_row(row)
+    parts = length // width, width, *row.shape[1:]
+    return lax.platform_dependent(row, cuda=lambda row: of_parts(row.reshape(parts)), default=of_row)

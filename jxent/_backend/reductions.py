@@ -18,13 +18,14 @@ R = TypeVar("R")
 # XLA's CPU back end unrolls a reduction only if it is short enough, and is ten times slower on one that it does not.
 # These are the lengths for terms that are an exponential and no extra step, one, two, three, and more.
 _SHORT = (22, 15, 10, 6, 0)
+NEVER_SHORT = len(_SHORT) - 1  # The extra steps of terms that are too large to unroll at any length.
 
 
 class Reductions:
     """The forms that accelerators get. Each reduces axis 0 and keeps it with size 1."""
 
     def sum(self, terms: Array) -> Array:
-        return gpu.in_equal_parts(jnp.sum, terms)
+        return gpu.in_equal_parts(functools.partial(jnp.sum, promote_integers=False), terms)
 
     def sum_exp(self, row: Array) -> Array:
         return self.sum(jnp.exp(row))
@@ -37,11 +38,15 @@ class Reductions:
         return gpu.in_equal_parts(jnp.min, row)
 
     def argmax(self, row: Array) -> Array:
-        return gpu.in_equal_parts(gpu.argmax, row)
+        return gpu.argmax_in_equal_parts(row)
 
-    def gathers_well(self, row: Array) -> bool:
-        """Whether to read one entry of a row by a gather, rather than by a masked sum."""
-        return not meshes.may_be_split(row)
+    def pick(self, row: Array, by_gather: Callable[[], Array], by_masked_sum: Callable[[], Array]) -> Array:
+        """One entry of ``row``. A masked sum suits a split row, and on an accelerator a short one."""
+        if meshes.may_be_split(row):
+            return by_masked_sum()
+        if jax.export.is_symbolic_dim(len(row)) or len(row) > _SHORT[0]:
+            return by_gather()
+        return lax.platform_dependent(cpu=by_gather, default=by_masked_sum)
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
         """The maximum, and a class that is within 1/2 of it, if that is quicker to find than the argmax."""
@@ -60,18 +65,21 @@ class _ShortOnCpu(Reductions):
     def min(self, row: Array) -> Array:
         return -self.max(-row)
 
-    def gathers_well(self, row: Array) -> bool:
-        return False
+    def pick(self, row: Array, by_gather: Callable[[], Array], by_masked_sum: Callable[[], Array]) -> Array:
+        return by_masked_sum()
 
 
 class _LongOnCpu(Reductions):
     def sum(self, terms: Array) -> Array:
         """XLA hands a sum to a library, with the arithmetic before it. For a product that can be ten times slower."""
-        return recompute.behind_select(terms).sum(0, keepdims=True)
+        return recompute.behind_select(terms).sum(0, terms.dtype, keepdims=True)
 
     def sum_exp(self, row: Array) -> Array:
         """The library takes the exponential too, which saves writing it out."""
         return jnp.exp(row).sum(0, keepdims=True)
+
+    def max(self, row: Array) -> Array:
+        return row.max(0, keepdims=True)
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
         if len(row) > 2**24:  # The indices must be exact as floats, whose maximum is the fast one.
@@ -106,7 +114,7 @@ def over_rows(function: Callable[[Reductions, T], R], arrays: T, axis: int, extr
     def short(arrays: T) -> R:
         return function(_ShortOnCpu(), jax.tree.map(_widened_by_bits, arrays))
 
-    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), 4)]
+    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), NEVER_SHORT)]
     on_cpu = blocks.rows_in_blocks(short if is_short else functools.partial(function, _LongOnCpu()), axis, is_short)
     return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
 

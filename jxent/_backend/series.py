@@ -20,5 +20,5 @@ def log1p(x: Array) -> Array:
     return x + x * x * functools.reduce(lambda total, coefficient: total * x + coefficient, _COEFFICIENTS)
 
 
-# Where an old JAX drops this rule, the polynomial's own derivatives stand in for it.
+# Where JAX 0.10 or 0.11 drops this rule, as ``old_jax`` explains, the polynomial's own derivatives stand in.
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))

@@ -84,10 +84,12 @@ class Classes:
 
     def pick(self, row: Array, index: Array) -> Array:
         """The entry of ``row`` at the class ``index``."""
-        if not self.local.gathers_well(row):
-            return self.sum(jnp.where(self.one_hot(index), row, 0))
-        row = jnp.broadcast_to(row, (self.size, *index.shape[1:]))
-        return self.look_up(lambda local: jnp.take_along_axis(row, local, 0, mode="clip"), index)
+
+        def by_gather() -> Array:
+            whole = jnp.broadcast_to(row, (self.size, *index.shape[1:]))
+            return self.look_up(lambda local: jnp.take_along_axis(whole, local, 0, mode="clip"), index)
+
+        return self.local.pick(row, by_gather, lambda: self.sum(jnp.where(self.one_hot(index), row, 0)))
 
     def look_up(self, take: Callable[[Array], Array], index: Array) -> Array:
         """``take`` at the class ``index``, from the device that holds that class."""

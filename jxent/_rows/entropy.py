@@ -23,7 +23,7 @@ class EntropyParts(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, prediction: Array) -> EntropyParts:
-    total = classes.sum_exp(split.rest_scores(classes, scores, prediction))
+    total = classes.sum_exp(split.rest_scores(classes, scores, prediction))  # XLA shares it with the split below.
     again = scores.unshared()
     weighted = classes.sum(jnp.exp(split.rest_scores(classes, again, prediction)) * again.floored())
     return EntropyParts(split.measure(classes, scores, prediction), weighted / jnp.where(total == 0, 1, total))

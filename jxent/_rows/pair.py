@@ -107,7 +107,8 @@ def measure(classes: Classes, row: Row) -> tuple[Pair, Splits, Constants]:
     largest = classes.pick(row.targets, anchor).astype(options.dtype)
     teacher = Scores.shifted_by(largest, row.targets, options.temperature, options.target_softcap)
     splits = Splits(split.measure(classes, student, anchor), split.measure(classes, teacher, anchor))
-    return Pair(classes, anchor, student, teacher), splits, Constants(anchor, student.shift, teacher.shift)
+    rows = Pair(classes, anchor, student.unshared(), teacher.unshared())
+    return rows, splits, Constants(anchor, student.shift, teacher.shift)
 
 
 def kl_terms(p: Array, q: Array, log_ratio: Array) -> Array:

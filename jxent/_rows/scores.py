@@ -43,8 +43,9 @@ class Scores(NamedTuple):
         return cls(logits, unshifted.capped(), temperature, softcap)
 
     def unshared(self) -> "Scores":
-        """The same scores, for another sum. A GPU would rather store one ``tanh`` of the logits than compute two."""
-        return self._replace(softcap=recompute.behind_barrier(self.softcap))
+        """The same scores, for another sum. If two sums shared one softcap, a GPU would store the capped logits."""
+        # One barrier alone would make them equal to the backward pass's scores.
+        return self._replace(softcap=recompute.behind_barrier(recompute.behind_barrier(self.softcap)))
 
     def capped(self) -> Array:
         """The logits after the softcap, which skips excluded classes so that they stay excluded."""

@@ -57,8 +57,10 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
         largest, anchor = classes.leader(logits, exactly=options.temperature is not None or gamma is not None)
     scores = Scores.shifted_by(largest.astype(options.dtype), logits, options.temperature, options.softcap)
     weightings = label_sums.weightings(row.targets, logits, options.class_weights, options)
-    label, logit, weight = jax.tree.map(lambda x: classes.pick(x, anchor), (row.targets, logits, options.class_weights))
-    anchor_weights = label_sums.weightings(label, logit, weight, options)
+    # The anchor's weights come from its own entries, because a CPU would write out a whole weighting to read one.
+    inputs = weightings.labels, logits, options.class_weights
+    anchor_label, anchor_logit, anchor_class_weight = jax.tree.map(lambda x: classes.pick(x, anchor), inputs)
+    anchor_weights = label_sums.weightings(anchor_label, anchor_logit, anchor_class_weight, options)
 
     anchored, focal_sums = split.measure(classes, scores, anchor), PerWeighting[FocalSums]()
     scores = scores.unshared()
