@@ -27,6 +27,7 @@ SIZES = {
     "blocks with classes on axis 1": ((3, 37, 50, 61), 1),
     "a vocabulary": ((2, 6, 34819), -1),
     "blocks of few columns": ((2, 25, 9001), 1),
+    "blocks that heavy losses transpose": ((2, 11003, 13), -1),
 }
 BINARY_SIZES = {"2**17": (4, 2**15), "2**17 + 1": (3, 43691), "blocks in each example": (2, 3, 50021)}
 

@@ -63,11 +63,17 @@ def total(terms: Callable[[T], R], arrays: T) -> R:
     """The sum of each array that the elementwise function ``terms`` returns. It has no derivative."""
     rank = max(leaf.ndim for leaf in jax.tree.leaves(arrays))
 
-    def sums(arrays: T, is_new: Array | bool = True) -> R:
-        return jax.tree.map(lambda x: jnp.where(is_new, x, 0).sum(range(-rank, 0), keepdims=True), terms(arrays))
+    def sums(arrays: T) -> R:
+        return jax.tree.map(lambda x: x.sum(range(-rank, 0), keepdims=True), terms(arrays))
+
+    def block_sums(arrays: T, is_new: Array) -> R:
+        # XLA's reduction library is slow at terms that it has to broadcast, so the mask waits for the uncut axes' sums.
+        uncut = [axis for axis in range(-rank, 0) if is_new.shape[axis] == 1]
+        parts = jax.tree.map(lambda x: jnp.where(is_new, x.sum(uncut, keepdims=True), 0), terms(arrays))
+        return jax.tree.map(lambda x: x.sum(range(-rank, 0), keepdims=True), parts)
 
     aligned = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), arrays)
-    on_cpu = _in_blocks(sums, sums, lambda shape: _cuts(shape, _LARGEST), summed=rank)
+    on_cpu = _in_blocks(sums, block_sums, lambda shape: _cuts(shape, _LARGEST), summed=rank)
     totals = sums(aligned) if meshes.may_be_split(arrays) else lax.platform_dependent(aligned, cpu=on_cpu, default=sums)
     return jax.tree.map(jnp.squeeze, totals)
 
@@ -155,8 +161,17 @@ def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
 
     if x.dtype != jnp.bfloat16:
         return window(x, starts)
-    # Otherwise XLA would hoist the widening out of the loop, as a copy of the whole array.
-    return apart(lambda x, starts: window(x, starts).astype(jnp.float32), x, starts)
+    # Without the barrier XLA would hoist the conversion out of the loop, as a copy of the whole array.
+    x, starts = lax.optimization_barrier((x, starts))
+    return widened_by_bits(x, lambda bits: window(bits, starts))
+
+
+def widened_by_bits(x: Array, part_of: Callable[[Array], Array] = lambda bits: bits) -> Array:
+    """bfloat16, or a part of it, as float32. XLA cannot skip this rounding, and it is short enough to unroll."""
+    if x.dtype != jnp.bfloat16:
+        return x
+    bits = part_of(lax.bitcast_convert_type(x, jnp.uint16))
+    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
 
 
 def apart(function: Callable[..., Array], *arguments: Any) -> Array:

@@ -19,6 +19,8 @@ R = TypeVar("R")
 # These are the lengths for terms that are an exponential and no extra step, one, two, three, and more.
 _SHORT = (22, 15, 10, 6, 0)
 NEVER_SHORT = len(_SHORT) - 1  # The extra steps of terms that are too large to unroll at any length.
+_HEAVY = 3  # From this many extra steps, the terms cost more than a transpose does.
+_AWKWARD = range(9, 16)  # A last axis of these lengths is too long to unroll and too short to vectorise.
 
 
 class Reductions:
@@ -102,25 +104,25 @@ class _LongOnCpu(Reductions):
         return start + super().argmax(jnp.take_along_axis(row, members, 0, mode="promise_in_bounds"))
 
 
-def over_rows(function: Callable[[Reductions, T], R], arrays: T, axis: int, extra_steps: int) -> R:
-    """``function(reductions, arrays)``, for a function that reduces the negative ``axis``. It has no derivative.
+def over_rows(function: Callable[[Reductions, int, T], R], arrays: T, axis: int, extra_steps: int) -> R:
+    """``function(reductions, axis, arrays)``, for a function that reduces the negative ``axis``. It has no derivative.
 
     ``extra_steps`` is about how much more than an exponential the terms of its sums take.
     """
-    plain, rows = functools.partial(function, Reductions()), jax.tree.leaves(arrays)[0]
+    plain, rows = functools.partial(function, Reductions(), axis), jax.tree.leaves(arrays)[0]
     if meshes.may_be_split(arrays) or jax.export.is_symbolic_dim(rows.shape[axis]):
         return plain(arrays)
 
     def short(arrays: T) -> R:
-        return function(_ShortOnCpu(), jax.tree.map(_widened_by_bits, arrays))
+        return function(_ShortOnCpu(), axis, jax.tree.map(blocks.widened_by_bits, arrays))
+
+    def long(arrays: T) -> R:
+        if axis != -1 or rows.ndim == 1 or rows.shape[axis] not in _AWKWARD or extra_steps < _HEAVY:
+            return function(_LongOnCpu(), axis, arrays)
+        # With the classes before the positions, the terms are vectorised along the positions.
+        turned = jax.tree.map(functools.partial(blocks.apart, jnp.matrix_transpose), arrays)
+        return jax.tree.map(jnp.matrix_transpose, function(_LongOnCpu(), -2, turned))
 
     is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), NEVER_SHORT)]
-    on_cpu = blocks.rows_in_blocks(short if is_short else functools.partial(function, _LongOnCpu()), axis, is_short)
+    on_cpu = blocks.rows_in_blocks(short if is_short else long, axis, is_short)
     return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
-
-
-def _widened_by_bits(x: Array) -> Array:
-    """bfloat16 as float32. The compiler cannot skip this rounding, and it is short enough to unroll."""
-    if x.dtype != jnp.bfloat16:
-        return x
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16, jnp.float32)

@@ -17,7 +17,9 @@ def log1p(x: Array) -> Array:
     """``log(1 + x)`` for ``x`` in [0, 1]."""
     if x.dtype != jnp.float32:
         return jnp.log1p(x)
-    return x + x * x * functools.reduce(lambda total, coefficient: total * x + coefficient, _COEFFICIENTS)
+    polynomial = functools.reduce(lambda total, coefficient: total * x + coefficient, _COEFFICIENTS)
+    # If x is an exponential, XLA would turn x * x into a second one.
+    return x + x * (x * polynomial)
 
 
 # Where JAX 0.10 or 0.11 drops this rule, as ``old_jax`` explains, the polynomial's own derivatives stand in.

@@ -79,11 +79,11 @@ def evaluate(
     @meshes.in_current_mesh
     @jax.jit
     def measure_all(row: Row) -> tuple[S, K]:
-        def with_reductions(local: reductions.Reductions, row: Row) -> tuple[S, K]:
+        def with_reductions(local: reductions.Reductions, axis: int, row: Row) -> tuple[S, K]:
             return lift(functools.partial(measure, dataclasses.replace(classes, local=local)), axis, row)
 
         if not whole_rows:
-            return with_reductions(classes.local, row)
+            return with_reductions(classes.local, axis, row)
         return reductions.over_rows(with_reductions, row, axis, extra_steps + _extra_steps(row))
 
     def pull(row: Row, results: tuple[S, K], cotangents: S) -> Row:
