@@ -140,6 +140,7 @@ def test_aux(classes, axis):
     assert_close((grad, aux), expect(exact, x))
     np.testing.assert_array_equal(aux.prediction, np.where(labels >= 0, logits.argmax(-1), -1))
     np.testing.assert_array_equal(aux.correct, logits.argmax(-1) == labels)
+    assert aux.prediction.dtype == np.int32  # With x64 too.
 
 
 def test_a_row_is_correct_on_any_of_its_largest_values():

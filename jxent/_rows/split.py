@@ -18,22 +18,27 @@ from jxent._rows.scores import Scores
 class Split(NamedTuple):
     anchor_score: Array
     log_rest: Array  # The log-sum-exp of the other classes' scores.
+    # Their difference, as a statistic of its own. A loss that reads only this has one cotangent for a row, not two.
+    only_margin: Array | None = None
+
+    def margin(self) -> Array:
+        return self.anchor_score - self.log_rest if self.only_margin is None else self.only_margin
 
     def anchor_nll(self) -> Array:
         """``-log p`` of the anchor."""
-        return BinaryNlls.of_logit(self.anchor_score - self.log_rest).if_one()
+        return BinaryNlls.of_logit(self.margin()).if_one()
 
     def rest_nll(self) -> Array:
         """``-log(1 - p)`` of the anchor."""
-        return BinaryNlls.of_logit(self.anchor_score - self.log_rest).if_zero()
+        return BinaryNlls.of_logit(self.margin()).if_zero()
 
     def log_sum(self) -> Array:
         """The log-sum-exp of all the scores, counted from the larger side."""
-        margin = self.anchor_score - self.log_rest
+        margin = self.margin()
         return jnp.where(margin > 0, self.anchor_score, self.log_rest) + BinaryNlls.of_logit(margin).shared
 
     def is_nan(self) -> Array:
-        return jnp.isnan(self.anchor_score) | jnp.isnan(self.log_rest)
+        return jnp.isnan(self.margin())
 
     def finite(self) -> "Split":
         """The same for a backward pass, which must be finite even in a dropped row."""
@@ -60,4 +65,5 @@ def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Spl
     """
     is_anchor = classes.one_hot(anchor)
     among_rest = exp_of_log_prob(scores.for_exp(backward=True) - finite_or(split.log_rest, 0))
-    return Split(is_anchor.astype(among_rest.dtype), jnp.where(is_anchor, 0, among_rest))
+    of_margin = None if split.only_margin is None else jnp.where(is_anchor, 1, -among_rest)
+    return Split(is_anchor.astype(among_rest.dtype), jnp.where(is_anchor, 0, among_rest), of_margin)
