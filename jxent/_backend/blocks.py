@@ -40,16 +40,17 @@ class _Cut(NamedTuple):
         return -(-self.length // self.size)
 
 
-def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool) -> Callable[[T], R]:
+def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool, is_transposed: bool) -> Callable[[T], R]:
     """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
 
-    If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``.
+    If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``. If it
+    transposes a block, the rows become columns, whose number is limited.
     """
 
     def cuts_for(shape: Shape) -> list[_Cut]:
         if is_fused:
             return _cuts(shape, _LARGEST, axis) if math.prod(shape) // shape[axis] % 2 else []
-        has_many_columns = math.prod(shape[axis:][1:]) > _MOST_COLUMNS
+        has_many_columns = is_transposed or math.prod(shape[axis:][1:]) > _MOST_COLUMNS
         return _cuts(shape, min(_LARGEST, _MOST_COLUMNS * shape[axis]) if has_many_columns else _LARGEST, axis)
 
     def on_block(arrays: T, _: Array) -> R:
@@ -67,9 +68,9 @@ def total(terms: Callable[[T], R], arrays: T) -> R:
         return jax.tree.map(lambda x: x.sum(range(-rank, 0), keepdims=True), terms(arrays))
 
     def block_sums(arrays: T, is_new: Array) -> R:
-        # XLA's reduction library is slow at terms that it has to broadcast, so the mask waits for the uncut axes' sums.
-        uncut = [axis for axis in range(-rank, 0) if is_new.shape[axis] == 1]
-        parts = jax.tree.map(lambda x: jnp.where(is_new, x.sum(uncut, keepdims=True), 0), terms(arrays))
+        # XLA's reduction library is slow with a mask that it has to broadcast, so first sum the axes that share it.
+        shared = [axis for axis in range(-rank, 0) if is_new.shape[axis] == 1]
+        parts = jax.tree.map(lambda x: jnp.where(is_new, x.sum(shared, keepdims=True), 0), terms(arrays))
         return jax.tree.map(lambda x: x.sum(range(-rank, 0), keepdims=True), parts)
 
     aligned = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), arrays)
@@ -163,14 +164,16 @@ def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
         return window(x, starts)
     # Without the barrier XLA would hoist the conversion out of the loop, as a copy of the whole array.
     x, starts = lax.optimization_barrier((x, starts))
-    return widened_by_bits(x, lambda bits: window(bits, starts))
+    return _float32_of(window(lax.bitcast_convert_type(x, jnp.uint16), starts))
 
 
-def widened_by_bits(x: Array, part_of: Callable[[Array], Array] = lambda bits: bits) -> Array:
-    """bfloat16, or a part of it, as float32. XLA cannot skip this rounding, and it is short enough to unroll."""
-    if x.dtype != jnp.bfloat16:
-        return x
-    bits = part_of(lax.bitcast_convert_type(x, jnp.uint16))
+def widened_by_bits(x: Array) -> Array:
+    """bfloat16 as float32. Unlike ``astype``, it keeps the caller's rounding to bfloat16, and can be unrolled."""
+    return _float32_of(lax.bitcast_convert_type(x, jnp.uint16)) if x.dtype == jnp.bfloat16 else x
+
+
+def _float32_of(bits: Array) -> Array:
+    """A bfloat16 is the upper half of a float32."""
     return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
 
 

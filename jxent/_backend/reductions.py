@@ -20,7 +20,6 @@ R = TypeVar("R")
 _SHORT = (22, 15, 10, 6, 0)
 NEVER_SHORT = len(_SHORT) - 1  # The extra steps of terms that are too large to unroll at any length.
 _HEAVY = 3  # From this many extra steps, the terms cost more than a transpose does.
-_AWKWARD = range(9, 16)  # A last axis of these lengths is too long to unroll and too short to vectorise.
 
 
 class Reductions:
@@ -81,6 +80,7 @@ class _LongOnCpu(Reductions):
         return jnp.exp(row).sum(0, keepdims=True)
 
     def max(self, row: Array) -> Array:
+        """The whole row at once, without the parts that a GPU needs."""
         return row.max(0, keepdims=True)
 
     def leader(self, row: Array) -> tuple[Array, Array] | None:
@@ -116,13 +116,20 @@ def over_rows(function: Callable[[Reductions, int, T], R], arrays: T, axis: int,
     def short(arrays: T) -> R:
         return function(_ShortOnCpu(), axis, jax.tree.map(blocks.widened_by_bits, arrays))
 
-    def long(arrays: T) -> R:
-        if axis != -1 or rows.ndim == 1 or rows.shape[axis] not in _AWKWARD or extra_steps < _HEAVY:
-            return function(_LongOnCpu(), axis, arrays)
-        # With the classes before the positions, the terms are vectorised along the positions.
+    def transposed(arrays: T) -> R:
+        """With the classes before the positions, the terms are vectorised along the positions."""
         turned = jax.tree.map(functools.partial(blocks.apart, jnp.matrix_transpose), arrays)
         return jax.tree.map(jnp.matrix_transpose, function(_LongOnCpu(), -2, turned))
 
+    # Widening a narrow type lengthens the loop that XLA has to unroll.
     is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), NEVER_SHORT)]
-    on_cpu = blocks.rows_in_blocks(short if is_short else long, axis, is_short)
-    return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
+    is_transposed = not is_short and extra_steps >= _HEAVY and _is_awkward(rows.shape, axis)
+    form = short if is_short else transposed if is_transposed else functools.partial(function, _LongOnCpu(), axis)
+    return lax.platform_dependent(arrays, cpu=blocks.rows_in_blocks(form, axis, is_short, is_transposed), default=plain)
+
+
+def _is_awkward(shape: blocks.Shape, axis: int) -> bool:
+    """Whether the classes are a last axis that is too long to unroll and too short to vectorise, after a long one."""
+    if axis != -1 or len(shape) == 1 or jax.export.is_symbolic_dim(shape[-2]):
+        return False
+    return 9 <= shape[-1] <= 15 and shape[-2] >= 64

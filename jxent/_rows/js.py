@@ -26,6 +26,7 @@ class Statistics(NamedTuple):
 
 def divergence(row: Row, axis: int, class_axes: Axes) -> tuple[Array, Array]:
     """The divergence at each position, for a ``beta`` strictly between 0 and 1, and where the logits give NaN."""
+    # The mixture's logarithms cost about as much as a focal factor.
     statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=2)
     return statistics.js, statistics.splits.is_nan()
 

@@ -44,7 +44,7 @@ class Scores(NamedTuple):
 
     def unshared(self) -> "Scores":
         """The same scores, for another sum. If two sums shared one softcap, a GPU would store the capped logits."""
-        # One barrier alone would make them equal to the backward pass's scores.
+        # The backward pass reads the softcap through one barrier, so with only one XLA would merge the two.
         return self._replace(softcap=recompute.behind_barrier(recompute.behind_barrier(self.softcap)))
 
     def capped(self) -> Array:

@@ -63,8 +63,9 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
     anchor_weights = label_sums.weightings(anchor_label, anchor_logit, anchor_class_weight, options)
 
     anchored, focal_sums = split.measure(classes, scores, anchor), PerWeighting[FocalSums]()
+    # The other losses read both sides as well, and a third cotangent would slow their backward pass.
     if row.label is not None and options.label_smoothing is None and options.z_loss is None:
-        anchored = anchored._replace(only_margin=anchored.margin())
+        anchored = anchored._replace(stored_margin=anchored.margin())
     scores = scores.unshared()
     sums = weightings.map(functools.partial(label_sums.measure, classes, scores, anchor), anchor_weights)
     if gamma is not None:

@@ -19,10 +19,11 @@ class Split(NamedTuple):
     anchor_score: Array
     log_rest: Array  # The log-sum-exp of the other classes' scores.
     # Their difference, as a statistic of its own. A loss that reads only this has one cotangent for a row, not two.
-    only_margin: Array | None = None
+    stored_margin: Array | None = None
 
     def margin(self) -> Array:
-        return self.anchor_score - self.log_rest if self.only_margin is None else self.only_margin
+        """How far the anchor leads the rest: ``-t``."""
+        return self.anchor_score - self.log_rest if self.stored_margin is None else self.stored_margin
 
     def anchor_nll(self) -> Array:
         """``-log p`` of the anchor."""
@@ -41,7 +42,7 @@ class Split(NamedTuple):
         return jnp.isnan(self.margin())
 
     def finite(self) -> "Split":
-        """The same for a backward pass, which must be finite even in a dropped row."""
+        """The same for a backward pass, which must be finite even in a dropped row. The margin is taken afresh."""
         return Split(finite_or(self.anchor_score, -FAR), finite_or(self.log_rest, -FAR))
 
     def log_probs(self, scores: Array, is_anchor: Array) -> Array:
@@ -65,5 +66,5 @@ def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Spl
     """
     is_anchor = classes.one_hot(anchor)
     among_rest = exp_of_log_prob(scores.for_exp(backward=True) - finite_or(split.log_rest, 0))
-    of_margin = None if split.only_margin is None else jnp.where(is_anchor, 1, -among_rest)
+    of_margin = None if split.stored_margin is None else jnp.where(is_anchor, 1, -among_rest)
     return Split(is_anchor.astype(among_rest.dtype), jnp.where(is_anchor, 0, among_rest), of_margin)
