@@ -44,7 +44,7 @@ def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool, is_tra
     """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
 
     If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``. If it
-    transposes a block, the rows become columns, whose number is limited.
+    transposes a block, its rows become columns, so a block has at most ``_MOST_COLUMNS`` rows.
     """
 
     def cuts_for(shape: Shape) -> list[_Cut]:
@@ -168,7 +168,7 @@ def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
 
 
 def widened_by_bits(x: Array) -> Array:
-    """bfloat16 as float32. Unlike ``astype``, it keeps the caller's rounding to bfloat16, and can be unrolled."""
+    """bfloat16 as float32. With ``astype`` XLA may skip the caller's rounding, or fail to unroll the loop."""
     return _float32_of(lax.bitcast_convert_type(x, jnp.uint16)) if x.dtype == jnp.bfloat16 else x
 
 

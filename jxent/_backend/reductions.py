@@ -20,6 +20,7 @@ R = TypeVar("R")
 _SHORT = (22, 15, 10, 6, 0)
 NEVER_SHORT = len(_SHORT) - 1  # The extra steps of terms that are too large to unroll at any length.
 _HEAVY = 3  # From this many extra steps, the terms cost more than a transpose does.
+_FEWEST_COLUMNS = 64  # With fewer positions than this, a transpose leaves too little to vectorise along.
 
 
 class Reductions:
@@ -129,7 +130,8 @@ def over_rows(function: Callable[[Reductions, int, T], R], arrays: T, axis: int,
 
 
 def _is_awkward(shape: blocks.Shape, axis: int) -> bool:
-    """Whether the classes are a last axis that is too long to unroll and too short to vectorise, after a long one."""
-    if axis != -1 or len(shape) == 1 or jax.export.is_symbolic_dim(shape[-2]):
+    """Whether the classes are a last axis that is too short to vectorise along, while the axis before it is not."""
+    # A symbolic shape cannot be cut into blocks, so its transpose could have too many columns.
+    if axis != -1 or len(shape) == 1 or jax.export.is_symbolic_dim(math.prod(shape)):
         return False
-    return 9 <= shape[-1] <= 15 and shape[-2] >= 64
+    return 9 <= shape[-1] <= 15 and shape[-2] >= _FEWEST_COLUMNS

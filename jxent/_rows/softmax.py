@@ -63,7 +63,7 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
     anchor_weights = label_sums.weightings(anchor_label, anchor_logit, anchor_class_weight, options)
 
     anchored, focal_sums = split.measure(classes, scores, anchor), PerWeighting[FocalSums]()
-    # The other losses read both sides as well, and a third cotangent would slow their backward pass.
+    # Smoothing, z-loss and label rows read the margin's two terms too, so for them it would be a third cotangent.
     if row.label is not None and options.label_smoothing is None and options.z_loss is None:
         anchored = anchored._replace(stored_margin=anchored.margin())
     scores = scores.unshared()
