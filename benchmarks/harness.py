@@ -118,7 +118,7 @@ def _check_agreement(case, contenders, arrays):
 
 def _sample(x):
     if isinstance(x, jax.Array):
-        return np.asarray(x).reshape(-1)[:_COMPARED].astype(np.float64)
+        return np.asarray(x.ravel()[:_COMPARED], np.float64)
     return x.detach().flatten()[:_COMPARED].double().cpu().numpy()
 
 

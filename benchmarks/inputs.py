@@ -17,11 +17,11 @@ class Input:
     shape: tuple[int, ...]
     dtype: str
     draw: Callable[[np.random.Generator, int], np.ndarray]  # That many values.
-    finish: Callable[[np.ndarray], np.ndarray] = lambda values: values  # Applied at the full shape.
+    finish: Callable[[jax.Array], jax.Array] = lambda values: values  # Applied at the full shape.
 
     def make(self, rng):
         values = self.draw(rng, min(math.prod(self.shape), _MOST_DRAWS)).astype(jnp.dtype(self.dtype))
-        return jax.device_put(self.finish(np.resize(values, self.shape)))
+        return jax.jit(lambda values: self.finish(jnp.resize(values, self.shape)))(values)
 
     def abstract(self, sharding=None):
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=sharding)
