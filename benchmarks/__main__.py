@@ -26,11 +26,11 @@ def parse_arguments():
     add("--write", action="store_true", help="fill the tables of benchmarks.md; with logits and heads, draw speed.png")
     add("--docs", type=Path, default=pages.DOCS, metavar="FOLDER", help="where those two files are")
     arguments = parser.parse_args()
-    arguments.suites = arguments.suites or list(suites.PUBLISHED)
+    arguments.suites = arguments.suites or list(suites.ON_ANY_DEVICE)
     if unknown := set(arguments.suites) - set(suites.SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    if arguments.write and (arguments.only or "accelerator" in arguments.suites):
-        parser.error("--write takes whole suites that have a table: leave out --only and accelerator")
+    if arguments.write and arguments.only:
+        parser.error("--write takes whole suites: leave out --only")
     return arguments
 
 

@@ -70,14 +70,14 @@ def _memory(results, peer):
     return f"{results['jxent'].temporary_mib:,.0f} / {results[peer].temporary_mib:,.0f}"
 
 
+def _speed_and_memory(case, results):
+    over_floor = {"Time ÷ floor": _spread(1 / speedups(results, FLOOR))} if FLOOR in results else {}
+    return _milliseconds(case, results) | _against_peers(results) | over_floor | {"MiB": _memory(results, "optax")}
+
+
 def _full_row(case, results):
-    return {
-        **_milliseconds(case, results),
-        **_against_peers(results),
-        "Time ÷ floor": _spread(1 / speedups(results, FLOOR)),
-        "MiB": _memory(results, "optax"),
-        "Compile, s": f"{results['jxent'].compile_seconds:.2f} / {results['optax'].compile_seconds:.2f}",
-    }
+    compile_times = f"{results['jxent'].compile_seconds:.2f} / {results['optax'].compile_seconds:.2f}"
+    return _speed_and_memory(case, results) | {"Compile, s": compile_times}
 
 
 def logits(run):
@@ -214,17 +214,34 @@ def memory(run):
 
 
 def accelerator(run):
-    all_cases = [cases.sparse(run.scaled(16384, 131072), dtype) for dtype in ("bfloat16", "float32")]
-    all_cases += [
-        cases.head(run.scaled(*shape), "bfloat16", name=name, ignored=ignored)
-        for shape in [(32768, 2560, 128256), (8192, 4096, 151936)]
-        for name, ignored in [("LM head", 0.0), ("LM head, 60% of tokens ignored", 0.6)]
+    """The shapes are fixed, to be those of real models and of the GPU plan."""
+    rows, llama = run.scaled(16384, 128256), run.scaled(32768, 2560, 128256)
+    sparse, head = functools.partial(cases.sparse, ignored=0.1), functools.partial(cases.head, dtype="bfloat16")
+
+    def without_torch(case):
+        return dataclasses.replace(case, in_torch=None)
+
+    all_cases = [
+        sparse(rows, "bfloat16", name="Logits"),
+        sparse(run.scaled(8192, 128256), name="Logits"),
+        without_torch(sparse(rows, "bfloat16", name="Logits, smoothing and z-loss", label_smoothing=0.1, z_loss=1e-4)),
+        without_torch(sparse(rows, "bfloat16", name="Logits, softcap", softcap=30.0)),
+        cases.with_aux(rows, "bfloat16", name="Logits, with `Aux`"),
+        sparse(run.scaled(32, 21, 512, 512), name="Segmentation, classes first", axis=1),
+        sparse(run.scaled(32, 512, 512, 21), name="Segmentation, classes last"),
+        cases.soft(run.scaled(131072, 1000), ignored=0.1),
+        cases.binary(run.scaled(131072, 1000), name="Multi-label", ignored=0.1),
+        head(llama),
+        head(run.scaled(8192, 4096, 151936)),
+        head(run.scaled(32768, 768, 50257)),
+        head(llama, name="Head, 60% of tokens ignored", ignored=0.6),
+        cases.distillation_head(llama, "bfloat16"),
     ]
-    for case, results in run.measure(all_cases, 5):
-        yield _full_row(case, results)
+    for case, results in run.measure(all_cases, 5, ["torch.compile"]):
+        yield _speed_and_memory(case, results)
 
 
-PUBLISHED = {
+ON_ANY_DEVICE = {
     "logits": logits,
     "heads": heads,
     "recipes": recipes_on_heads,
@@ -232,4 +249,4 @@ PUBLISHED = {
     "small": small,
     "memory": memory,
 }
-SUITES = PUBLISHED | {"accelerator": accelerator}
+SUITES = ON_ANY_DEVICE | {"accelerator": accelerator}
