@@ -65,16 +65,18 @@ def test_confident_bfloat16_rows_under_a_scale(platform):
     labels = indices(1, 507, 256)
     rows = np.float32(labels[:, None] == np.arange(507))
     x = (normal(0, 256, 507) + 17 * rows).astype(jnp.bfloat16)
+    # A GPU multiplies by the divisor's reciprocal, rounded to bfloat16. This one's is within 0.03% of exact.
+    divisor = 117 / 128
 
     def losses(x):
         return (
-            jxent.cross_entropy(x / 0.9, rows, reduction="none"),
-            jxent.sparse_cross_entropy(x / 0.9, labels, reduction="none"),
-            jxent.sparse_cross_entropy(x / 0.9, labels, focal_gamma=0.5, reduction="none") ** (1 / 1.5),
+            jxent.cross_entropy(x / divisor, rows, reduction="none"),
+            jxent.sparse_cross_entropy(x / divisor, labels, reduction="none"),
+            jxent.sparse_cross_entropy(x / divisor, labels, focal_gamma=0.5, reduction="none") ** (1 / 1.5),
         )
 
     # Rounding a logit near 19 to bfloat16 moves it by up to 1/16, and so these losses by as large a share.
-    logits = np.float64(x) / float(jnp.bfloat16(0.9))
+    logits = np.float64(x) / divisor
     expected = in_float64(lambda z: reference.cross_entropy(z, rows, reduction="none"), logits)
     assert_close(lowered_for(platform)(losses)(x), (expected,) * 3, rtol=0.08)
 
