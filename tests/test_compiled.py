@@ -222,4 +222,4 @@ def test_accelerator_matmuls_are_bfloat16_in_large_chunks(platform):
     matmuls = re.findall(r"dot_general.*: \(tensor<(\w+)>, tensor<(\w+)>\) -> tensor<(\w+)>", text)
     assert len(matmuls) == 6  # Three for whole chunks, three for the remainder.
     assert all(a.endswith("bf16") and b.endswith("bf16") and out.endswith("xf32") for a, b, out in matmuls)
-    assert "4096x128256xf32" in {out for *_, out in matmuls}
+    assert "2048x128256xf32" in {out for *_, out in matmuls}

@@ -27,7 +27,7 @@ _Carry = tuple[Array, Results, Attempt | None]  # The number of positions done, 
 # The logits or hidden states in a chunk, and the least positions. Each chunk reads and writes the kernel's whole
 # gradient, so one with fewer positions is bound by memory, not by the matmuls.
 _CPU = (2**21, 512)
-_ACCELERATOR = (2**29, 2048)
+_ACCELERATOR = (2**27, 2048)  # On an H100 larger chunks save little time.
 _LEAST_SPLIT = 256  # The quarters of a smaller chunk would save nothing.
 
 
