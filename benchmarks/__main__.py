@@ -1,4 +1,4 @@
-"""Times jxent and its peers on whatever device JAX has, on shapes drawn afresh."""
+"""Times jxent and its peers on whatever device JAX has."""
 
 import argparse
 import importlib.metadata
@@ -31,6 +31,8 @@ def parse_arguments():
         parser.error(f"no such suite: {', '.join(unknown)}")
     if arguments.write and arguments.only:
         parser.error("--write takes whole suites: leave out --only")
+    if arguments.write and "accelerator" in arguments.suites and jax.default_backend() == "cpu":
+        parser.error("--write would put a CPU's times in the GPU's table: leave out --write or accelerator")
     return arguments
 
 
