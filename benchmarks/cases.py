@@ -62,6 +62,10 @@ def _optax_index_losses(logits, labels, axis=-1, label_smoothing=0.0, z_loss=0.0
     return losses
 
 
+def _torch_has(options):
+    return options.keys() <= {"label_smoothing"}
+
+
 def sparse(shape, dtype="float32", *, name="Index labels", ignored=0.0, axis=-1, **options):
     classes, positions = shape[axis], shape[:axis] + shape[axis:][1:]
 
@@ -79,7 +83,8 @@ def sparse(shape, dtype="float32", *, name="Index labels", ignored=0.0, axis=-1,
     if classes < _FEW_CLASSES and not options:
         forms["optax: one-hot"] = _mean_over_labels(one_hot, ignored)
     arrays = inputs.normal(shape, dtype), inputs.labels(positions, classes, ignored)
-    return Case(name, describe(shape, dtype), arrays, forms, in_torch=in_torch, floor=_read_and_write)
+    peer = in_torch if _torch_has(options) else None
+    return Case(name, describe(shape, dtype), arrays, forms, in_torch=peer, floor=_read_and_write)
 
 
 def soft(shape, dtype="float32", *, name="Soft labels", ignored=0.0):
@@ -173,7 +178,7 @@ def head(shape, dtype="float32", *, name="Head", ignored=0.0, class_axis_name=No
         **_with_each_matmul(in_optax, dtype),
     }
     arrays = *inputs.head(positions, features, classes, dtype), inputs.labels(tuple(positions), classes, ignored)
-    return Case(name, describe(shape, dtype), arrays, forms, (0, 1), in_torch, floor)
+    return Case(name, describe(shape, dtype), arrays, forms, (0, 1), in_torch if _torch_has(options) else None, floor)
 
 
 def _three_matmuls(hidden, kernel):

@@ -215,27 +215,23 @@ def memory(run):
 
 def accelerator(run):
     """The shapes are fixed, to be those of real models and of the GPU plan."""
-    rows, llama = run.scaled(16384, 128256), run.scaled(32768, 2560, 128256)
+    logits_shape, head_shape = run.scaled(16384, 128256), run.scaled(32768, 2560, 128256)
     sparse, head = functools.partial(cases.sparse, ignored=0.1), functools.partial(cases.head, dtype="bfloat16")
-
-    def without_torch(case):
-        return dataclasses.replace(case, in_torch=None)
-
     all_cases = [
-        sparse(rows, "bfloat16", name="Logits"),
+        sparse(logits_shape, "bfloat16", name="Logits"),
         sparse(run.scaled(8192, 128256), name="Logits"),
-        without_torch(sparse(rows, "bfloat16", name="Logits, smoothing and z-loss", label_smoothing=0.1, z_loss=1e-4)),
-        without_torch(sparse(rows, "bfloat16", name="Logits, softcap", softcap=30.0)),
-        cases.with_aux(rows, "bfloat16", name="Logits, with `Aux`"),
+        sparse(logits_shape, "bfloat16", name="Logits, smoothing and z-loss", label_smoothing=0.1, z_loss=1e-4),
+        sparse(logits_shape, "bfloat16", name="Logits, softcap", softcap=30.0),
+        cases.with_aux(logits_shape, "bfloat16", name="Logits, with `Aux`"),
         sparse(run.scaled(32, 21, 512, 512), name="Segmentation, classes first", axis=1),
         sparse(run.scaled(32, 512, 512, 21), name="Segmentation, classes last"),
         cases.soft(run.scaled(131072, 1000), ignored=0.1),
         cases.binary(run.scaled(131072, 1000), name="Multi-label", ignored=0.1),
-        head(llama),
+        head(head_shape),
         head(run.scaled(8192, 4096, 151936)),
         head(run.scaled(32768, 768, 50257)),
-        head(llama, name="Head, 60% of tokens ignored", ignored=0.6),
-        cases.distillation_head(llama, "bfloat16"),
+        head(head_shape, name="Head, 60% of tokens ignored", ignored=0.6),
+        cases.distillation_head(head_shape, "bfloat16"),
     ]
     for case, results in run.measure(all_cases, 5, ["torch.compile"]):
         yield _speed_and_memory(case, results)
