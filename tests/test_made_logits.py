@@ -44,7 +44,9 @@ def lowered_for(platform):
         def run(*arguments):
             unchecked = [jax.export.DisabledSafetyCheck.platform()]
             exported = jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=unchecked)(*arguments)
-            return jax.jit(exported.call)(*arguments)
+            # XLA's CPU compiler aborts on what this pass makes of a GPU's cumulative sum.
+            options = {"xla_disable_hlo_passes": "associative-scan-rewriter"} if jax.default_backend() == "cpu" else {}
+            return jax.jit(exported.call, compiler_options=options)(*arguments)
 
         return run
 
@@ -167,8 +169,6 @@ def test_large_probabilities_and_heads(kind, size):
     ],
 )
 def test_the_programs_for_accelerators(kind, platform, maker):
-    if kind in ("linear rich", "linear_kl") and jax.__version_info__ >= (0, 12):
-        pytest.skip("XLA's CPU compiler aborts on this program, which was not lowered for it")
     check(kind, (67, 123), maker=maker, reduction="mean", compile=lowered_for(platform))
 
 
@@ -176,8 +176,6 @@ def test_the_programs_for_accelerators(kind, platform, maker):
     "kind", [case(kind, always=kind in ("rows rich", "linear")) for kind in (*SOFTMAX, "log", "linear")]
 )
 def test_a_vocabulary_that_a_gpu_reduces_in_parts(kind):
-    if kind == "linear" and jax.__version_info__ >= (0, 12):
-        pytest.skip("XLA's CPU compiler aborts on this program, which was not lowered for it")
     check(kind, (13, 7 * 1187), maker="scaled", reduction="mean", compile=lowered_for("cuda"))
 
 
