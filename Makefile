@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Neighbouring tests share compiled programs, and worksteal keeps them in one process.
 PYTEST = $(BIN)/pytest -q -n 2 --dist worksteal
+# The benchmarks time the newest JAX, which the examples cannot use. The GPU plan adds a plug-in to it.
+BENCH_VENV ?= .venv-bench
 GPU_VENV ?= .venv-gpu
 FOUR_DEVICES = JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4
 
@@ -32,21 +34,14 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks --write $(SUITES)
+bench:
+	$(MAKE) $(BENCH_VENV)/.bench VENV=$(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m benchmarks --write $(SUITES)
 
 # These compile for H100s with no GPU. The first records the plans in docs/benchmarks.md; the second fails on a worse one.
-gpu-plan: $(GPU_VENV)/.gpu-plan
-	$(GPU_VENV)/bin/python -m benchmarks.gpu_plan --write
-
-gpu-plan-check: $(GPU_VENV)/.gpu-plan
-	$(GPU_VENV)/bin/python -m benchmarks.gpu_plan --check
-
-# With pyenv, python3.12 runs only if that version is selected.
-$(GPU_VENV)/.gpu-plan: pyproject.toml
-	PYENV_VERSION=3.12 python3.12 -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install -q -e ".[gpu-plan]"
-	touch $@
+gpu-plan gpu-plan-check:
+	$(MAKE) $(GPU_VENV)/.gpu-plan VENV=$(GPU_VENV)
+	$(GPU_VENV)/bin/python -m benchmarks.gpu_plan $(if $(filter gpu-plan,$@),--write,--check)
 
 notebooks: $(VENV)/.notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute notebooks/*.ipynb

@@ -208,7 +208,7 @@ def main():
     forms = ["jxent"] if arguments.check else ["jxent", "optax"]
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         plans = list(pool.map(lambda subject: {form: plan(subject, form) for form in forms}, subjects))
-    rows = list(map(_row, subjects, plans))
+    rows = list(map(_row, subjects, plans, strict=True))
     print(pages.table(rows))
 
     if arguments.explain:

@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 from jax import Array
-
-T = TypeVar("T")
 
 
 def static() -> Any:
@@ -16,7 +14,7 @@ def static() -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make ``cls`` a frozen dataclass whose fields are pytree children."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
@@ -25,12 +23,14 @@ def is_none(value: Any) -> bool:
     return value is None
 
 
-def only_where_given(cotangents: Any, values: T) -> T:
+def only_where_given[T](cotangents: Any, values: T) -> T:
     """``values``, with None wherever the same record of ``cotangents`` has None."""
     return jax.tree.map(lambda c, value: None if c is None else value, cotangents, values, is_leaf=is_none)
 
 
-def restrict(function: Callable[[Any], T], tree: Any, chosen: Sequence[bool]) -> tuple[Callable[..., T], list[Array]]:
+def restrict[T](
+    function: Callable[[Any], T], tree: Any, chosen: Sequence[bool]
+) -> tuple[Callable[..., T], list[Array]]:
     """``function`` as a function of the ``chosen`` leaves of ``tree`` alone, and those leaves."""
     leaves, structure = jax.tree.flatten(tree)
 

@@ -16,10 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# For the float64 definitions, and for programs whose values are not checked. JAX 0.12 has no choice of emitters.
+# For the float64 definitions, and for programs whose values are not checked.
 _COMPILE_QUICKLY = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    _COMPILE_QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 _ROUNDINGS = 8 * float(np.finfo(np.float32).eps)
 _DRAWS = 8

@@ -9,7 +9,7 @@ The arrays of one call have the same rank, and broadcast against each other.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jxent._backend import meshes
 
-T = TypeVar("T")
-R = TypeVar("R")
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 # Elements in a block. A smaller one is not shared among threads, and a larger one leaves the cache.
 _SMALLEST, _LARGEST = 2**17, 2**19
@@ -40,7 +38,9 @@ class _Cut(NamedTuple):
         return -(-self.length // self.size)
 
 
-def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool, is_transposed: bool) -> Callable[[T], R]:
+def rows_in_blocks[T, R](
+    function: Callable[[T], R], axis: int, is_fused: bool, is_transposed: bool
+) -> Callable[[T], R]:
     """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
 
     If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``. If it
@@ -60,7 +60,7 @@ def rows_in_blocks(function: Callable[[T], R], axis: int, is_fused: bool, is_tra
     return _in_blocks(function, on_block, cuts_for, summed=0)
 
 
-def total(terms: Callable[[T], R], arrays: T) -> R:
+def total[T, R](terms: Callable[[T], R], arrays: T) -> R:
     """The sum of each array that the elementwise function ``terms`` returns. It has no derivative."""
     rank = max(leaf.ndim for leaf in jax.tree.leaves(arrays))
 
@@ -79,7 +79,7 @@ def total(terms: Callable[[T], R], arrays: T) -> R:
     return jax.tree.map(jnp.squeeze, totals)
 
 
-def _in_blocks(
+def _in_blocks[T, R](
     on_all: Callable[[T], R], on_block: Callable[[T, Array], R], cuts_for: Callable[[Shape], list[_Cut]], summed: int
 ) -> Callable[[T], R]:
     """``on_block`` on each block, with its results added along the last ``summed`` axes; or else ``on_all``."""
@@ -100,7 +100,7 @@ def _in_blocks(
     return blocked
 
 
-def _visit_blocks(function: Callable[[T, Array], R], arrays: T, cuts: list[_Cut], summed: int) -> R:
+def _visit_blocks[T, R](function: Callable[[T, Array], R], arrays: T, cuts: list[_Cut], summed: int) -> R:
     """A last block overlaps the one before it, so that all have one shape and ``function`` is compiled once.
 
     The function's second argument is False on the overlap. A summed axis of its results has one slot for each block.

@@ -3,15 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-T = TypeVar("T")
-Axes = tuple[str, ...]
+type Axes = tuple[str, ...]
 
 
 def mesh_of(tree: Any) -> AbstractMesh:
@@ -36,7 +35,7 @@ def varying(tree: Any) -> frozenset[str]:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
 
 
-def vary(tree: T, axes: Collection[str]) -> T:
+def vary[T](tree: T, axes: Collection[str]) -> T:
     """Mark arrays as differing along ``axes``. In the backward pass this sums their gradients over the devices."""
 
     def mark(leaf: Array) -> Array:
@@ -46,7 +45,7 @@ def vary(tree: T, axes: Collection[str]) -> T:
     return jax.tree.map(mark, tree) if axes else tree
 
 
-def sum_over(axes: Axes, part: T) -> T:
+def sum_over[T](axes: Axes, part: T) -> T:
     """The sum of each device's part."""
     return lax.psum(part, axes) if axes else part
 
@@ -63,7 +62,7 @@ def class_shards(axes: Axes) -> int:
     return math.prod(lax.axis_size(name) for name in axes)
 
 
-def with_auto_axes(function: Callable[..., T], out_specs: Any, *arguments: Any) -> T:
+def with_auto_axes[T](function: Callable[..., T], out_specs: Any, *arguments: Any) -> T:
     """Let the compiler lay out ``function``'s intermediates along Explicit mesh axes too."""
     mesh = mesh_of(arguments)
     if not mesh.explicit_axes:
@@ -75,7 +74,7 @@ def with_auto_axes(function: Callable[..., T], out_specs: Any, *arguments: Any) 
         return (jax.checkpoint(automatic) if mesh.manual_axes else automatic)(*arguments)
 
 
-def in_current_mesh(function: Callable[..., T]) -> Callable[..., T]:
+def in_current_mesh[T](function: Callable[..., T]) -> Callable[..., T]:
     """``function``, for JAX to call later, as it does a derivative rule, under the mesh that is current now."""
     mesh = jax.sharding.get_abstract_mesh()
 
@@ -86,7 +85,7 @@ def in_current_mesh(function: Callable[..., T]) -> Callable[..., T]:
     return later
 
 
-def merged_under_vmap(merge: Callable[[T], T], values: T) -> T:
+def merged_under_vmap[T](merge: Callable[[T], T], values: T) -> T:
     """``values``, except that a ``vmap`` gives its whole batch one result, by calling ``merge`` on the batch."""
     identity = jax.custom_batching.custom_vmap(lambda values: values)
 
@@ -98,7 +97,7 @@ def merged_under_vmap(merge: Callable[[T], T], values: T) -> T:
     return identity(values)
 
 
-def result_types(function: Callable[..., T], *arguments: Any) -> T:
+def result_types[T](function: Callable[..., T], *arguments: Any) -> T:
     """As ``jax.eval_shape``, whose results lose their mesh inside a ``shard_map`` over only some of its axes."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr.out_avals)

@@ -1,18 +1,15 @@
-"""Ways round faults of JAX 0.10 and 0.11. This file can go once JAX 0.12 is the minimum."""
+"""Ways round faults of JAX 0.11. This file can go once JAX 0.12 is the minimum."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jxent._pytrees import is_none
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def with_jvp(function: Callable[[T], R], push: Callable[[T, R, T], R]) -> Callable[[T], R]:
+def with_jvp[T, R](function: Callable[[T], R], push: Callable[[T, R, T], R]) -> Callable[[T], R]:
     """A ``jax.custom_jvp`` whose tangent is ``push(inputs, result, tangents)``, with symbolic zeros.
 
     When JAX differentiates a scan it drops a bare custom_jvp's rule, which silently spoils the next derivative. A

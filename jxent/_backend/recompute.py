@@ -6,7 +6,6 @@ the logits' size, although computing them again is faster.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,6 @@ from jax.custom_derivatives import SymbolicZero
 
 from jxent._backend import blocks, meshes, old_jax
 from jxent._pytrees import restrict
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def widened(x: Array, dtype: np.dtype) -> Array:
@@ -37,12 +33,12 @@ def behind_select(x: Array) -> Array:
     return lax.select(x != x, -x, x)
 
 
-def behind_barrier(small_arrays: T) -> T:
+def behind_barrier[T](small_arrays: T) -> T:
     """The same values, which the compiler does not recognise, so that it shares nothing computed from them."""
     return jax.tree.map(lax.optimization_barrier, small_arrays)
 
 
-def computed_once(per_row: T) -> T:
+def computed_once[T](per_row: T) -> T:
     """The same values, behind a barrier. Dividing by 1 keeps a CPU from computing them again for every class."""
 
     def finished(x: Array) -> Array:
@@ -51,7 +47,7 @@ def computed_once(per_row: T) -> T:
     return behind_barrier(jax.tree.map(finished, per_row))
 
 
-def elementwise(function: Callable[[T], R], arrays: T, summed: bool) -> R:
+def elementwise[T, R](function: Callable[[T], R], arrays: T, summed: bool) -> R:
     """An elementwise ``function`` of ``arrays`` or, if ``summed``, the sum of each of its results."""
     shapes = {leaf.shape for leaf in jax.tree.leaves(arrays) if leaf.size != 1}
     if (

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jxent._backend import blocks, gpu, meshes, recompute
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # XLA's CPU back end unrolls a reduction only if it is short enough, and is ten times slower on one that it does not.
 # These are the lengths for terms that are an exponential and no extra step, one, two, three, and more.
@@ -105,7 +101,7 @@ class _LongOnCpu(Reductions):
         return start + super().argmax(jnp.take_along_axis(row, members, 0, mode="promise_in_bounds"))
 
 
-def over_rows(function: Callable[[Reductions, int, T], R], arrays: T, axis: int, extra_steps: int) -> R:
+def over_rows[T, R](function: Callable[[Reductions, int, T], R], arrays: T, axis: int, extra_steps: int) -> R:
     """``function(reductions, axis, arrays)``, for a function that reduces the negative ``axis``. It has no derivative.
 
     ``extra_steps`` is about how much more than an exponential the terms of its sums take.

@@ -22,5 +22,5 @@ def log1p(x: Array) -> Array:
     return x + x * (x * polynomial)
 
 
-# Where JAX 0.10 or 0.11 drops this rule, as ``old_jax`` explains, the polynomial's own derivatives stand in.
+# Where JAX 0.11 drops this rule, as ``old_jax`` explains, the polynomial's own derivatives stand in.
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))

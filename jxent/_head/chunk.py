@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     shared: Any  # Arrays that every position sees whole.
     label: Any = None  # If given, the loss sees this class's Split and the shift, in place of the one head's logits.
 
-    def map(self, on_positions: Callable[[Array], Any], on_shared: Callable[[Array], Any] = lambda x: x) -> "Operands":
+    def map(self, on_positions: Callable[[Array], Any], on_shared: Callable[[Array], Any] = lambda x: x) -> Operands:
         """Apply one function to the arrays that have position axes, and another to the rest."""
         heads = tuple(
             Head(jax.tree.map(on_positions, head.hidden), *jax.tree.map(on_shared, (head.kernel, head.bias)))
@@ -42,7 +42,7 @@ class Outputs(NamedTuple):
     dropped: Array | None = None  # True if the position turned out not to count, and must get no gradient.
 
 
-PositionLoss = Callable[[tuple[Any, ...], Any, Any], Outputs]
+type PositionLoss = Callable[[tuple[Any, ...], Any, Any], Outputs]
 """The loss of one position, from its logits under each head, its slice of ``per_position``, and ``shared``."""
 
 
@@ -54,7 +54,7 @@ class Request(NamedTuple):
     saving: tuple[int, ...] = ()  # The heads for which to keep the logits' gradient, in place of forming the kernel's.
 
     @classmethod
-    def nothing(cls, operands: Operands) -> "Request":
+    def nothing(cls, operands: Operands) -> Request:
         return cls(None, jax.tree.map(lambda _: False, operands))
 
 

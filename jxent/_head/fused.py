@@ -41,7 +41,7 @@ class Fused:
         precision: lax.PrecisionLike,
         class_axis_name: AxisName,
         follow_kernel: bool,
-    ) -> "Fused":
+    ) -> Fused:
         if chunk_size is not None and arrays.integer("chunk_size", chunk_size) < 1:
             raise ValueError(f"chunk_size must be a positive number of positions, or None; got {chunk_size}.")
         mesh, asked = meshes.mesh_of(heads), arrays.axis_names(class_axis_name)

@@ -27,7 +27,7 @@ class Attempt(NamedTuple):
     largest: Array  # Each row's largest logit, as the first attempt found it.
 
     @classmethod
-    def first(cls, positions: Array, dtype: np.dtype) -> "Attempt":
+    def first(cls, positions: Array, dtype: np.dtype) -> Attempt:
         return cls(jnp.zeros_like(positions, bool, ()), jnp.zeros_like(positions, dtype))
 
 

@@ -33,7 +33,7 @@ class Layout:
         return sum(self.positions, ())
 
     @classmethod
-    def choose(cls, heads: Sequence[Head], asked: Axes, follow_kernel: bool) -> "Layout":
+    def choose(cls, heads: Sequence[Head], asked: Axes, follow_kernel: bool) -> Layout:
         """Follow Explicit axes. Auto axes hide the inputs' layout, so they split positions, where they divide.
 
         The classes are split along the axes ``asked`` for. If ``follow_kernel``, they may be split along others too.

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from jxent._head.chunk import ChunkLoss, Operands, Outputs, Request, Results, se
 from jxent._head.label_against_rest import Attempt
 from jxent._pytrees import is_none
 
-T = TypeVar("T")
 _Carry = tuple[Array, Results, Attempt | None]  # The number of positions done, and the results so far.
 
 # The logits or hidden states in a chunk, and the least positions. Each chunk reads and writes the kernel's whole
@@ -119,7 +118,7 @@ class Loop:
 
         return self._with_chunk_size(run, operands, keep.size)
 
-    def _with_chunk_size(self, run: Callable[[int], T], operands: Operands, count: int) -> T:
+    def _with_chunk_size[T](self, run: Callable[[int], T], operands: Operands, count: int) -> T:
         width = max(max(head.kernel.shape) for head in operands.heads)
         on_cpu, elsewhere = (
             min(count, self.chunk_size or _chunk_size(width, *budget)) for budget in (_CPU, _ACCELERATOR)

@@ -66,7 +66,7 @@ class LogitGradient(NamedTuple):
     def scaled(self, rows: Array) -> Array:
         return rows if self.factor is None else rows.astype(self.factor.dtype) * self.factor[:, None]
 
-    def narrowed(self, dtype: np.dtype) -> "LogitGradient":
+    def narrowed(self, dtype: np.dtype) -> LogitGradient:
         return self._replace(rows=self.rows.astype(dtype))
 
 

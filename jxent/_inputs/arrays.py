@@ -2,17 +2,17 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-Scalar: TypeAlias = jax.typing.ArrayLike
-AxisName: TypeAlias = str | tuple[str, ...] | None
-Shape: TypeAlias = tuple[int, ...]
+type ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+type Scalar = jax.typing.ArrayLike
+type AxisName = str | tuple[str, ...] | None
+type Shape = tuple[int, ...]
 
 
 def array(name: str, value: ArrayLike) -> Array:

@@ -54,15 +54,15 @@ class Options:
     normalizer: Array | None = None
 
     @classmethod
-    def parse(cls, dtype: np.dtype, class_weights: Array | None = None, **scalars: Scalar | None) -> "Options":
+    def parse(cls, dtype: np.dtype, class_weights: Array | None = None, **scalars: Scalar | None) -> Options:
         values = {name: _scalar(name, value, dtype) for name, value in scalars.items()}
         traced = tuple(name for name, value in values.items() if isinstance(value, jax.core.Tracer))
         return cls(dtype, traced, None if class_weights is None else class_weights.astype(dtype), **values)
 
-    def replace(self, **values: Any) -> "Options":
+    def replace(self, **values: Any) -> Options:
         return dataclasses.replace(self, **values)
 
-    def gradients(self, **gradients: Array | None) -> "Options":
+    def gradients(self, **gradients: Array | None) -> Options:
         """A record of the same kind that holds only these gradients."""
         return Options(self.dtype, self.traced, **gradients)
 

@@ -34,18 +34,18 @@ class Metrics:
     remainders: tuple[Array, Array, Array]
 
     @classmethod
-    def zero(cls, dtype: jax.typing.DTypeLike = jnp.float32) -> "Metrics":
+    def zero(cls, dtype: jax.typing.DTypeLike = jnp.float32) -> Metrics:
         """The empty total. A ``scan`` over float64 logits needs ``dtype`` to match."""
         return _exactly(*(jnp.zeros((), dtype) for _ in range(3)))
 
     @classmethod
-    def from_aux(cls, aux: Aux) -> "Metrics":
+    def from_aux(cls, aux: Aux) -> Metrics:
         """The totals of one batch. A negative weight raises a ``ValueError``, or under ``jit`` makes them NaN."""
         metrics, fault = _totals(aux)
         checks.report([fault])
         return metrics
 
-    def __add__(self, other: "Metrics") -> "Metrics":
+    def __add__(self, other: Metrics) -> Metrics:
         return _add(self, other)
 
     @property

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ from jxent._inputs.options import Options
 from jxent._pytrees import record, static
 from jxent._rows.arithmetic import times
 
-Mode: TypeAlias = Literal["mean", "sum", "none"]
-T = TypeVar("T")
+type Mode = Literal["mean", "sum", "none"]
 
 
 @record
@@ -35,17 +34,17 @@ class Positions:
     class_weight: Array | None  # The class weight of the position's label.
     dtype: np.dtype = static()
 
-    def dropping(self, unusable: Array) -> "Positions":
+    def dropping(self, unusable: Array) -> Positions:
         """Drop the positions of weight 0 that are ``unusable``, so that they still add exactly 0."""
         if self.weights is None:
             return self
         return dataclasses.replace(self, keep=self.keep & (self.counts | ~unusable))
 
-    def with_nans(self, is_nan: Array) -> "Positions":
+    def with_nans(self, is_nan: Array) -> Positions:
         """Make a position NaN, in value and in gradient, if it counts. Otherwise drop it."""
         return dataclasses.replace(self, bad=self.bad | (self.counts & is_nan)).dropping(is_nan)
 
-    def clean(self, values: T) -> T:
+    def clean[T](self, values: T) -> T:
         """Zeros where dropped. Select rather than multiply: 0 * NaN would leak from a dropped row."""
         return jax.tree.map(lambda value: jnp.where(self.keep, value, jnp.zeros((), value.dtype)), values)
 
@@ -88,7 +87,7 @@ class Reduction:
     axis_names: tuple[str, ...] = static()
 
     @classmethod
-    def parse(cls, common: Common, shape: Shape, options: Options) -> "Reduction":
+    def parse(cls, common: Common, shape: Shape, options: Options) -> Reduction:
         """For positions of this ``shape``, and a loss with these ``options``."""
         where, weights, reduction, normalizer, batch_axis_name = common
         if reduction not in ("mean", "sum", "none"):

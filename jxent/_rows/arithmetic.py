@@ -44,7 +44,7 @@ class BinaryNlls(NamedTuple):
     weight_of_zero: Array
 
     @classmethod
-    def of_logit(cls, logit: Array) -> "BinaryNlls":
+    def of_logit(cls, logit: Array) -> BinaryNlls:
         """For ``p = sigmoid(logit)`` they are ``softplus(∓logit) = relu(∓logit) + log1p(exp(-|logit|))``.
 
         Every select tests the same side of 0, so JAX's derivatives of these are exact to all orders, at 0 too.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,8 @@ from jxent._backend import meshes
 from jxent._backend.meshes import Axes
 from jxent._backend.reductions import Reductions
 
-T = TypeVar("T")
 
-
-def lift(function: Callable[..., T], axis: int, *arguments: Any) -> T:
+def lift[T](function: Callable[..., T], axis: int, *arguments: Any) -> T:
     """Apply a row function at every position of arrays that have one rank, and their classes on the negative ``axis``.
 
     The axes before the class axis are mapped by ``vmap``, and an array that has size 1 on one is shared along it. The

@@ -1,7 +1,7 @@
 """``-Σ r · log p`` for a weighting ``r`` of the classes: a label row, or the uniform row of label smoothing."""
 
 from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,21 +13,18 @@ from jxent._rows.rule import CONSTANT
 from jxent._rows.scores import Scores, is_included
 from jxent._rows.split import Split
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-class PerWeighting(NamedTuple, Generic[T]):
+class PerWeighting[T](NamedTuple):
     """Something for each weighting that a call needs, and None for the others."""
 
     labels: T | None = None
     weighted_labels: T | None = None  # The label row times the class weights.
     uniform: T | None = None  # The class weights, or 1, on the classes that are not excluded.
 
-    def of_labels(self) -> "PerWeighting[T]":
+    def of_labels(self) -> PerWeighting[T]:
         return self._replace(uniform=None)
 
-    def map(self, function: Callable[..., R], *others: "PerWeighting") -> "PerWeighting[R]":
+    def map[R](self, function: Callable[..., R], *others: PerWeighting) -> PerWeighting[R]:
         return PerWeighting(
             *(None if x is None else function(x, *more) for x, *more in zip(self, *others, strict=True))
         )

@@ -51,7 +51,7 @@ class Pair(NamedTuple):
     teacher: Scores
 
     @classmethod
-    def of(cls, classes: Classes, row: Row, constants: Constants) -> "Pair":
+    def of(cls, classes: Classes, row: Row, constants: Constants) -> Pair:
         assert row.targets is not None
         options = row.options
         student = Scores(row.predictions, constants.student_shift, options.temperature, options.softcap)

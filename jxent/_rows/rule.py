@@ -14,7 +14,7 @@ The ``custom_vjp`` calls the pullback and the ``custom_jvp`` transposes it, so o
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,6 @@ from jxent._backend.meshes import Axes
 from jxent._inputs.options import Options
 from jxent._pytrees import is_none
 from jxent._rows.classes import Classes, lift
-
-S = TypeVar("S")
-K = TypeVar("K")
 
 forward_mode = jax.make_user_context(default_value=False)
 """Whether to leave out the ``custom_vjp``, through which JAX cannot push a tangent."""
@@ -46,7 +43,7 @@ class Row(NamedTuple):
     label: Array | None = None  # A class index.
 
 
-def chain(cotangents: S, slopes: S) -> Any:
+def chain[S](cotangents: S, slopes: S) -> Any:
     """``Σ cotangent · slope`` over the statistics in use, or ``CONSTANT`` if none of them depends on the input."""
     slope_at = dict(jax.tree.leaves_with_path(slopes))
     terms = []
@@ -58,7 +55,7 @@ def chain(cotangents: S, slopes: S) -> Any:
     return functools.reduce(jnp.add, terms) if terms else CONSTANT
 
 
-def evaluate(
+def evaluate[S, K](
     measure: Callable[[Classes, Row], tuple[S, K]],
     pullback: Callable[[Classes, Row, S, K, S], Row],
     row: Row,
@@ -148,7 +145,7 @@ def _shaped_like(value: Array | None, gradient: Array | None) -> Array | None:
     return (gradient.sum(shared, keepdims=True) if shared else gradient).astype(value.dtype)
 
 
-def without_zeros(derivatives: S) -> S:
+def without_zeros[S](derivatives: S) -> S:
     return jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) or x.dtype == jax.float0 else x, derivatives)
 
 

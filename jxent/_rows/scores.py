@@ -37,12 +37,12 @@ class Scores(NamedTuple):
     softcap: Array | None
 
     @classmethod
-    def shifted_by(cls, logit: Array, logits: Array, temperature: Array | None, softcap: Array | None) -> "Scores":
+    def shifted_by(cls, logit: Array, logits: Array, temperature: Array | None, softcap: Array | None) -> Scores:
         """The scores in which ``logit``, which has the dtype of the arithmetic, becomes 0."""
         unshifted = cls(logit.astype(logits.dtype), logit, temperature, softcap)
         return cls(logits, unshifted.capped(), temperature, softcap)
 
-    def unshared(self) -> "Scores":
+    def unshared(self) -> Scores:
         """The same scores, for another sum. If two sums shared one softcap, a GPU would store the capped logits."""
         # The backward pass reads the softcap through one barrier, so with only one XLA would merge the two.
         return self._replace(softcap=recompute.behind_barrier(recompute.behind_barrier(self.softcap)))

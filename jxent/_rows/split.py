@@ -41,7 +41,7 @@ class Split(NamedTuple):
     def is_nan(self) -> Array:
         return jnp.isnan(self.margin())
 
-    def finite(self) -> "Split":
+    def finite(self) -> Split:
         """The same for a backward pass, which must be finite even in a dropped row. The margin is taken afresh."""
         return Split(finite_or(self.anchor_score, -FAR), finite_or(self.log_rest, -FAR))
 

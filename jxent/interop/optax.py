@@ -6,7 +6,7 @@ row functions and gradients, but read labels as optax does.
 """
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,6 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
 ]
-
-T = TypeVar("T")
 
 
 def softmax_cross_entropy(
@@ -158,7 +156,7 @@ def _split_mask(where: Array | None, axis: int) -> tuple[Array, Array | None]:
     return where.any(axis), None if where.shape[axis] == 1 else where
 
 
-def _zeroed(keep: Array, values: T) -> T:
+def _zeroed[T](keep: Array, values: T) -> T:
     """Select rather than multiply, and before any nonlinear step: the statistics of a dropped example may be NaN."""
     return jax.tree.map(lambda value: jnp.where(keep, value, 0), values)
 

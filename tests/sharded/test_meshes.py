@@ -288,7 +288,7 @@ def test_vmap_over_an_explicit_axis_with_split_classes():
         jax.vmap(jax.value_and_grad(m.linear_cross_entropy, (0, 1)), (0, None, 0)) for m in (jxent, reference)
     )
     with jax.set_mesh(make_mesh("explicit")):
-        actual = jax.jit(step)(*map(jax.device_put, arrays, (P("data"), P(None, "model"), P("data"))))
+        actual = jax.jit(step)(*map(jax.device_put, arrays, (P("data"), P(None, "model"), P("data")), strict=True))
     assert_close(actual, expect(definition, *arrays))
 
 
