@@ -23,7 +23,7 @@ type Shape = tuple[int, ...]
 
 # Elements in a block. A smaller one is not shared among threads, and a larger one leaves the cache.
 _SMALLEST, _LARGEST = 2**17, 2**19
-_MOST_COLUMNS = 2**13  # JAX 0.10 is 40 times slower at a sum over a middle axis if many more elements follow it.
+_MOST_COLUMNS = 2**13  # A sum over a middle axis is slower if many more elements follow it.
 
 
 class _Cut(NamedTuple):
@@ -38,19 +38,16 @@ class _Cut(NamedTuple):
         return -(-self.length // self.size)
 
 
-def rows_in_blocks[T, R](
-    function: Callable[[T], R], axis: int, is_fused: bool, is_transposed: bool
-) -> Callable[[T], R]:
+def rows_in_blocks[T, R](function: Callable[[T], R], axis: int, *, is_fused: bool) -> Callable[[T], R]:
     """``function`` on blocks of whole rows. It must take any number of axes before the negative ``axis``.
 
-    If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``. If it
-    transposes a block, its rows become columns, so a block has at most ``_MOST_COLUMNS`` rows.
+    If its sums are fused with their terms, it needs blocks only for an odd number of rows: see ``_cuts``.
     """
 
     def cuts_for(shape: Shape) -> list[_Cut]:
         if is_fused:
             return _cuts(shape, _LARGEST, axis) if math.prod(shape) // shape[axis] % 2 else []
-        has_many_columns = is_transposed or math.prod(shape[axis:][1:]) > _MOST_COLUMNS
+        has_many_columns = math.prod(shape[axis:][1:]) > _MOST_COLUMNS
         return _cuts(shape, min(_LARGEST, _MOST_COLUMNS * shape[axis]) if has_many_columns else _LARGEST, axis)
 
     def on_block(arrays: T, _: Array) -> R:
@@ -155,28 +152,19 @@ def _along(cuts: list[_Cut], values: Sequence[Any], others: Sequence[Any]) -> li
 
 
 def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
-    def window(x: Array, starts: list[Array]) -> Array:
-        """An axis of size 1 is shared by all blocks, as the slice clamps its start to 0."""
-        sizes = _along(cuts, [min(cut.size, x.shape[cut.axis]) for cut in cuts], x.shape)
-        return lax.dynamic_slice(x, _along(cuts, starts, [np.int32(0)] * x.ndim), sizes, allow_negative_indices=False)
-
-    if x.dtype != jnp.bfloat16:
-        return window(x, starts)
-    # Without the barrier XLA would hoist the conversion out of the loop, as a copy of the whole array.
-    x, starts = lax.optimization_barrier((x, starts))
-    return _float32_of(window(lax.bitcast_convert_type(x, jnp.uint16), starts))
+    """An axis of size 1 is shared by all blocks, as the slice clamps its start to 0."""
+    sizes = _along(cuts, [min(cut.size, x.shape[cut.axis]) for cut in cuts], x.shape)
+    return lax.dynamic_slice(x, _along(cuts, starts, [np.int32(0)] * x.ndim), sizes, allow_negative_indices=False)
 
 
 def widened_by_bits(x: Array) -> Array:
     """bfloat16 as float32. With ``astype`` XLA may skip the caller's rounding, or fail to unroll the loop."""
-    return _float32_of(lax.bitcast_convert_type(x, jnp.uint16)) if x.dtype == jnp.bfloat16 else x
+    if x.dtype != jnp.bfloat16:
+        return x
+    upper_half = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16
+    return lax.bitcast_convert_type(upper_half, jnp.float32)
 
 
-def _float32_of(bits: Array) -> Array:
-    """A bfloat16 is the upper half of a float32."""
-    return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
-
-
-def apart(function: Callable[..., Array], *arguments: Any) -> Array:
+def apart[R](function: Callable[..., R], *arguments: Any) -> R:
     """A call that XLA does not inline, so that nothing is fused or moved across it."""
     return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")

@@ -1,20 +1,7 @@
-"""Three steps of a head's chunk, each in the form that saves a CPU an array."""
+"""Two steps of a head's chunk, each in the form that saves a CPU an array."""
 
 import jax.numpy as jnp
 from jax import Array, lax
-
-from jxent._backend import blocks
-
-
-def take_rows(x: Array, index: Array) -> Array:
-    """``x[index]``, inside a loop. For bfloat16 a CPU would first widen all of ``x``, before the loop."""
-
-    def take(x: Array, index: Array) -> Array:
-        return x.at[index].get(mode="promise_in_bounds")
-
-    if x.dtype != jnp.bfloat16:
-        return take(x, index)
-    return lax.platform_dependent(x, index, cpu=lambda *arguments: blocks.apart(take, *arguments), default=take)
 
 
 def either_maximum(of_this_pass: Array, found_earlier: Array) -> Array:

@@ -38,15 +38,6 @@ def behind_barrier[T](small_arrays: T) -> T:
     return jax.tree.map(lax.optimization_barrier, small_arrays)
 
 
-def computed_once[T](per_row: T) -> T:
-    """The same values, behind a barrier. Dividing by 1 keeps a CPU from computing them again for every class."""
-
-    def finished(x: Array) -> Array:
-        return x / behind_barrier(jnp.ones(x.shape, x.dtype))
-
-    return behind_barrier(jax.tree.map(finished, per_row))
-
-
 def elementwise[T, R](function: Callable[[T], R], arrays: T, summed: bool) -> R:
     """An elementwise ``function`` of ``arrays`` or, if ``summed``, the sum of each of its results."""
     shapes = {leaf.shape for leaf in jax.tree.leaves(arrays) if leaf.size != 1}
@@ -73,7 +64,6 @@ def elementwise[T, R](function: Callable[[T], R], arrays: T, summed: bool) -> R:
         return jax.jvp(*restrict(again, arrays, moving), restrict(again, tangents, moving)[1])[1]
 
     def value(arrays: T) -> R:
-        # The select keeps the terms' products from XLA's reduction library, which is slow at them.
-        return blocks.total(lambda x: jax.tree.map(behind_select, function(x)), arrays) if summed else function(arrays)
+        return blocks.total(function, arrays) if summed else function(arrays)
 
     return old_jax.with_jvp(value, push)(arrays)

@@ -13,8 +13,9 @@ from jxent._backend import blocks, gpu, meshes, recompute
 
 # XLA's CPU back end unrolls a reduction only if it is short enough, and is ten times slower on one that it does not.
 # These are the lengths for terms that are an exponential and no extra step, one, two, three, and more.
-_SHORT = (22, 15, 10, 6, 0)
-NEVER_SHORT = len(_SHORT) - 1  # The extra steps of terms that are too large to unroll at any length.
+_SHORT = (21, 14, 10, 6, 4)
+COSTLIEST = len(_SHORT) - 1  # The extra steps of a divergence's terms.
+_STREAMED = range(2**7, 2**15 + 1)  # With fewer classes blocks are as fast, and with more they are ten times faster.
 _HEAVY = 3  # From this many extra steps, the terms cost more than a transpose does.
 _FEWEST_COLUMNS = 64  # With fewer positions than this, a transpose leaves too little to vectorise along.
 
@@ -25,8 +26,9 @@ class Reductions:
     def sum(self, terms: Array) -> Array:
         return gpu.in_equal_parts(functools.partial(jnp.sum, promote_integers=False), terms)
 
-    def sum_exp(self, row: Array) -> Array:
-        return self.sum(jnp.exp(row))
+    def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
+        """``Σ exp`` without the entry at ``index``, which may be out of range."""
+        return self.sum(exp_of_rest(row, index))
 
     def max(self, row: Array) -> Array:
         """It may skip a NaN, as XLA's CPU maximum does."""
@@ -50,6 +52,10 @@ class Reductions:
         """The maximum, and a class that is within 1/2 of it, if that is quicker to find than the argmax."""
         return None
 
+    def widened(self, row: Array, dtype: np.dtype) -> Array:
+        """The row in the dtype of the arithmetic, with the same rounding in every pass."""
+        return recompute.widened(row, dtype)
+
 
 class _ShortOnCpu(Reductions):
     """XLA fuses a short reduction with its terms if it does not recognise the combiner: twice as fast."""
@@ -72,9 +78,9 @@ class _LongOnCpu(Reductions):
         """XLA hands a sum to a library, with the arithmetic before it. For a product that can be ten times slower."""
         return recompute.behind_select(terms).sum(0, terms.dtype, keepdims=True)
 
-    def sum_exp(self, row: Array) -> Array:
+    def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
         """The library takes the exponential too, which saves writing it out."""
-        return jnp.exp(row).sum(0, keepdims=True)
+        return exp_of_rest(row, index).sum(0, keepdims=True)
 
     def max(self, row: Array) -> Array:
         """The whole row at once, without the parts that a GPU needs."""
@@ -101,10 +107,34 @@ class _LongOnCpu(Reductions):
         return start + super().argmax(jnp.take_along_axis(row, members, 0, mode="promise_in_bounds"))
 
 
-def over_rows[T, R](function: Callable[[Reductions, int, T], R], arrays: T, axis: int, extra_steps: int) -> R:
+class _StreamedOnCpu(_LongOnCpu):
+    """If a sum's terms hold no comparison, the library computes them as it reads the rows, and needs no blocks."""
+
+    def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
+        distance = jnp.abs(lax.broadcasted_iota(row.dtype, row.shape, 0) - index.astype(row.dtype))
+        return (jnp.exp(row) * jnp.minimum(distance, 1)).sum(0, keepdims=True)
+
+    def widened(self, row: Array, dtype: np.dtype) -> Array:
+        """The row is an argument of ``blocks.apart``, so it is stored and every pass reads the same bits."""
+        return row.astype(dtype)
+
+
+def one_hot(index: Array, size: int) -> Array:
+    return lax.broadcasted_iota(jnp.int32, (size, *index.shape[1:]), 0) == index
+
+
+def exp_of_rest(row: Array, index: Array) -> Array:
+    """``exp(row)``, with 0 at ``index``."""
+    return jnp.exp(jnp.where(one_hot(index, len(row)), -1e15, row))
+
+
+def over_rows[T, R](
+    function: Callable[[Reductions, int, T], R], arrays: T, axis: int, extra_steps: int, can_stream: bool
+) -> R:
     """``function(reductions, axis, arrays)``, for a function that reduces the negative ``axis``. It has no derivative.
 
-    ``extra_steps`` is about how much more than an exponential the terms of its sums take.
+    ``extra_steps`` is about how much more than an exponential the terms of its sums take. ``can_stream`` says that it
+    needs only a maximum and one ``sum_exp_of_rest``, whose row is plain arithmetic.
     """
     plain, rows = functools.partial(function, Reductions(), axis), jax.tree.leaves(arrays)[0]
     if meshes.may_be_split(arrays) or jax.export.is_symbolic_dim(rows.shape[axis]):
@@ -119,10 +149,25 @@ def over_rows[T, R](function: Callable[[Reductions, int, T], R], arrays: T, axis
         return jax.tree.map(jnp.matrix_transpose, function(_LongOnCpu(), -2, turned))
 
     # Widening a narrow type lengthens the loop that XLA has to unroll.
-    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), NEVER_SHORT)]
-    is_transposed = not is_short and extra_steps >= _HEAVY and _is_awkward(rows.shape, axis)
-    form = short if is_short else transposed if is_transposed else functools.partial(function, _LongOnCpu(), axis)
-    return lax.platform_dependent(arrays, cpu=blocks.rows_in_blocks(form, axis, is_short, is_transposed), default=plain)
+    is_short = rows.shape[axis] <= _SHORT[min(extra_steps + (rows.dtype.itemsize < 4), COSTLIEST)]
+    on_cpu: Callable[[T], R]
+    if can_stream and _streams_well(rows, axis):
+        on_cpu = functools.partial(blocks.apart, functools.partial(function, _StreamedOnCpu(), axis))
+    elif is_short:
+        on_cpu = blocks.rows_in_blocks(short, axis, is_fused=True)
+    elif extra_steps >= _HEAVY and _is_awkward(rows.shape, axis):
+        on_cpu = blocks.rows_in_blocks(transposed, axis, is_fused=False)
+    else:
+        on_cpu = blocks.rows_in_blocks(functools.partial(function, _LongOnCpu(), axis), axis, is_fused=False)
+    return lax.platform_dependent(arrays, cpu=on_cpu, default=plain)
+
+
+def _streams_well(rows: Array, axis: int) -> bool:
+    """Whether the library knows the dtype, and has enough to vectorise along: the classes, or the axes after them."""
+    columns = math.prod(rows.shape[axis:][1:])
+    if rows.dtype not in (jnp.bfloat16, jnp.float32) or jax.export.is_symbolic_dim(columns):
+        return False
+    return rows.shape[axis] in _STREAMED and (columns == 1 or columns >= 16)
 
 
 def _is_awkward(shape: blocks.Shape, axis: int) -> bool:

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jxent._backend import meshes
-from jxent._backend.chunks import take_rows
 from jxent._backend.meshes import Axes
 from jxent._head.chunk import ChunkLoss, Operands, Outputs, Request, Results, select_rows
 from jxent._head.label_against_rest import Attempt
@@ -148,7 +147,8 @@ class _Chunks:
 
     def take(self, index: Array) -> Operands:
         is_real = index < self.size
-        chunk = self.operands.map(lambda x: take_rows(x, jnp.where(is_real, index, self.first)))
+        in_range = jnp.where(is_real, index, self.first)
+        chunk = self.operands.map(lambda x: x.at[in_range].get(mode="promise_in_bounds"))
         if self.borrowed is None:
             return chunk
         return jax.tree.map(

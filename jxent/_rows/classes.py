@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jxent._backend import meshes
 from jxent._backend.meshes import Axes
-from jxent._backend.reductions import Reductions
+from jxent._backend.reductions import Reductions, one_hot
 
 
 def lift[T](function: Callable[..., T], axis: int, *arguments: Any) -> T:
@@ -42,13 +42,14 @@ class Classes:
 
     def one_hot(self, index: Array) -> Array:
         """True at the class ``index``, which counts across all devices."""
-        return lax.broadcasted_iota(jnp.int32, (self.size, *index.shape[1:]), 0) == self.local_index(index)
+        return one_hot(self.local_index(index), self.size)
 
     def sum(self, terms: Array) -> Array:
         return meshes.sum_over(self.names, self.local.sum(terms))
 
-    def sum_exp(self, row: Array) -> Array:
-        return meshes.sum_over(self.names, self.local.sum_exp(row))
+    def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
+        """``Σ exp(row)`` over every class but ``index``. The row must be shifted so that no term overflows."""
+        return meshes.sum_over(self.names, self.local.sum_exp_of_rest(row, self.local_index(index)))
 
     def max(self, row: Array) -> Array:
         """The largest entry. It has no derivative, and may skip a NaN."""

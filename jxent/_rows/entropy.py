@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jxent._backend.reductions import exp_of_rest
 from jxent._rows import split
 from jxent._rows.arithmetic import finite_or
 from jxent._rows.classes import Classes
@@ -23,9 +24,9 @@ class EntropyParts(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, prediction: Array) -> EntropyParts:
-    total = classes.sum_exp(split.rest_scores(classes, scores, prediction))  # XLA shares it with the split below.
+    total = classes.sum_exp_of_rest(scores.exact(), prediction)  # XLA shares it with the split below.
     again = scores.unshared()
-    weighted = classes.sum(jnp.exp(split.rest_scores(classes, again, prediction)) * again.floored())
+    weighted = classes.sum(exp_of_rest(again.exact(), classes.local_index(prediction)) * again.floored())
     return EntropyParts(split.measure(classes, scores, prediction), weighted / jnp.where(total == 0, 1, total))
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jxent._backend.meshes import Axes
+from jxent._backend.reductions import COSTLIEST
 from jxent._rows import pair, rule
 from jxent._rows.arithmetic import finite_or
 from jxent._rows.classes import Classes
@@ -26,8 +27,7 @@ class Statistics(NamedTuple):
 
 def divergence(row: Row, axis: int, class_axes: Axes) -> tuple[Array, Array]:
     """The divergence at each position, for a ``beta`` strictly between 0 and 1, and where the logits give NaN."""
-    # The mixture's logarithms cost about as much as a focal factor.
-    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=2)
+    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=COSTLIEST)
     return statistics.js, statistics.splits.is_nan()
 
 

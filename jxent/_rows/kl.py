@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jxent._backend.meshes import Axes
-from jxent._backend.reductions import NEVER_SHORT
+from jxent._backend.reductions import COSTLIEST
 from jxent._rows import pair, rule
 from jxent._rows.classes import Classes
 from jxent._rows.pair import Constants, Pair, Splits
@@ -20,7 +20,7 @@ class Statistics(NamedTuple):
 
 def divergence(row: Row, axis: int, class_axes: Axes) -> tuple[Array, Array]:
     """The divergence at each position, and where the logits give NaN."""
-    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=NEVER_SHORT)
+    statistics, _ = rule.evaluate(_measure, _pullback, row, axis, class_axes, extra_steps=COSTLIEST)
     return statistics.kl, statistics.splits.is_nan()
 
 

@@ -54,8 +54,8 @@ class Pair(NamedTuple):
     def of(cls, classes: Classes, row: Row, constants: Constants) -> Pair:
         assert row.targets is not None
         options = row.options
-        student = Scores(row.predictions, constants.student_shift, options.temperature, options.softcap)
-        teacher = Scores(row.targets, constants.teacher_shift, options.temperature, options.target_softcap)
+        student = Scores(classes, row.predictions, constants.student_shift, options.temperature, options.softcap)
+        teacher = Scores(classes, row.targets, constants.teacher_shift, options.temperature, options.target_softcap)
         return cls(classes, constants.anchor, student, teacher)
 
     def distributions(self, splits: Splits, *, finite: bool) -> Distributions:
@@ -88,8 +88,8 @@ class Pair(NamedTuple):
 
     def pullback(self, row: Row, on_student: Array, on_teacher: Array, on_beta: Array | None = None) -> Row:
         """From cotangents on both rows' scores to the gradients of the inputs."""
-        student = self.student.pullback(self.classes, on_student)
-        teacher = self.teacher.pullback(self.classes, on_teacher)
+        student = self.student.pullback(on_student)
+        teacher = self.teacher.pullback(on_teacher)
         temperature = None
         if student.temperature is not None and teacher.temperature is not None:
             temperature = student.temperature + teacher.temperature
@@ -103,9 +103,9 @@ def measure(classes: Classes, row: Row) -> tuple[Pair, Splits, Constants]:
     assert row.targets is not None
     options, anchor = row.options, classes.argmax(row.targets)
     largest = classes.max(row.predictions).astype(options.dtype)
-    student = Scores.shifted_by(largest, row.predictions, options.temperature, options.softcap)
+    student = Scores.shifted_by(largest, classes, row.predictions, options.temperature, options.softcap)
     largest = classes.pick(row.targets, anchor).astype(options.dtype)
-    teacher = Scores.shifted_by(largest, row.targets, options.temperature, options.target_softcap)
+    teacher = Scores.shifted_by(largest, classes, row.targets, options.temperature, options.target_softcap)
     splits = Splits(split.measure(classes, student, anchor), split.measure(classes, teacher, anchor))
     rows = Pair(classes, anchor, student.unshared(), teacher.unshared())
     return rows, splits, Constants(anchor, student.shift, teacher.shift)

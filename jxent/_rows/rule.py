@@ -63,11 +63,13 @@ def evaluate[S, K](
     class_axes: Axes = (),
     whole_rows: bool = True,
     extra_steps: int = 0,
+    can_stream: bool = False,
 ) -> tuple[S, K]:
     """The statistics and constants at every position of ``row``, whose classes are on ``axis``.
 
     ``whole_rows`` is False for a ``measure`` that reads only one entry of a row, and so needs no fast reductions.
     ``extra_steps`` says how much dearer its terms are than the inputs suggest, which decides the form of its sums.
+    ``can_stream`` says that it reads whole rows only for their maximum and for one ``Split`` with no softcap.
     """
     classes = Classes(row.predictions.shape[axis], class_axes)
     row, axis = _aligned(row, axis, class_axes), axis - row.predictions.ndim
@@ -81,11 +83,11 @@ def evaluate[S, K](
 
         if not whole_rows:
             return with_reductions(classes.local, axis, row)
-        return reductions.over_rows(with_reductions, row, axis, extra_steps + _extra_steps(row))
+        return reductions.over_rows(with_reductions, row, axis, extra_steps + _extra_steps(row), can_stream)
 
     def pull(row: Row, results: tuple[S, K], cotangents: S) -> Row:
-        options, results = recompute.behind_barrier((row.options, results))
-        arguments = row._replace(options=options), *results, recompute.computed_once(cotangents)
+        options, results, cotangents = recompute.behind_barrier((row.options, results, cotangents))
+        arguments = row._replace(options=options), *results, cotangents
         gradients = lift(functools.partial(pullback, classes), axis, *arguments)
         return jax.tree.map(_shaped_like, row, gradients, is_leaf=is_none)
 

@@ -31,16 +31,19 @@ class Scores(NamedTuple):
     so it is a constant. It comes before the temperature, which would round away the gaps between large logits.
     """
 
+    classes: Classes
     logits: Array  # In the dtype that they came in. The shift has the dtype of the arithmetic.
     shift: Array
     temperature: Array | None
     softcap: Array | None
 
     @classmethod
-    def shifted_by(cls, logit: Array, logits: Array, temperature: Array | None, softcap: Array | None) -> Scores:
+    def shifted_by(
+        cls, logit: Array, classes: Classes, logits: Array, temperature: Array | None, softcap: Array | None
+    ) -> Scores:
         """The scores in which ``logit``, which has the dtype of the arithmetic, becomes 0."""
-        unshifted = cls(logit.astype(logits.dtype), logit, temperature, softcap)
-        return cls(logits, unshifted.capped(), temperature, softcap)
+        unshifted = cls(classes, logit.astype(logits.dtype), logit, temperature, softcap)
+        return cls(classes, logits, unshifted.capped(), temperature, softcap)
 
     def unshared(self) -> Scores:
         """The same scores, for another sum. If two sums shared one softcap, a GPU would store the capped logits."""
@@ -49,7 +52,7 @@ class Scores(NamedTuple):
 
     def capped(self) -> Array:
         """The logits after the softcap, which skips excluded classes so that they stay excluded."""
-        logits = recompute.widened(self.logits, self.shift.dtype)
+        logits = self.classes.local.widened(self.logits, self.shift.dtype)
         if self.softcap is None:
             return logits
         return jnp.where(is_included(self.logits), self.softcap * jnp.tanh(self._ratio(self.softcap)), logits)
@@ -60,8 +63,12 @@ class Scores(NamedTuple):
     def scale(self, value: Array) -> Array:
         return value if self.temperature is None else value * (1 / self.temperature)
 
+    def exact(self) -> Array:
+        """The scores for an exponential in a forward pass. They may be -inf or NaN."""
+        return self.scale(self.gaps())
+
     def floored(self) -> Array:
-        """The scores for a forward pass. The floor keeps 0 · score finite, and lets a NaN through."""
+        """The scores for a product in a forward pass. The floor keeps 0 · score finite."""
         gaps = self.gaps()
         return self.scale(jnp.where(gaps < -FAR, -FAR, gaps))
 
@@ -69,15 +76,15 @@ class Scores(NamedTuple):
         """The scores for a backward pass, which must be finite even in a dropped row that holds NaN."""
         return self.scale(finite_or(self.gaps(), -FAR))
 
-    def for_exp(self, *, backward: bool) -> Array:
-        """The scores for a plain exponential, which needs no floor unless a temperature multiplies them first."""
-        return self.gaps() if self.temperature is None else self.finite() if backward else self.floored()
+    def for_exp(self) -> Array:
+        """The scores for an exponential in a backward pass. Only a temperature's gradient needs them finite."""
+        return self.gaps() if self.temperature is None else self.finite()
 
-    def at(self, classes: Classes, index: Array) -> Array:
+    def at(self, index: Array) -> Array:
         """The score of one class, with no floor."""
-        return self.scale(self._replace(logits=classes.pick(self.logits, index)).gaps())
+        return self.scale(self._replace(logits=self.classes.pick(self.logits, index)).gaps())
 
-    def pullback(self, classes: Classes, cotangent: Array) -> ScoreGradients:
+    def pullback(self, cotangent: Array) -> ScoreGradients:
         """The chain rule from the scores ``s`` to the inputs. With ``r = logit / softcap``:
 
         ∂s/∂logit = sech²(r) / T,    ∂s/∂T = -s / T,    ∂s/∂softcap = (tanh(r) - r · sech²(r)) / T.
@@ -85,14 +92,14 @@ class Scores(NamedTuple):
         if cotangent is CONSTANT:
             cotangent = jnp.zeros_like(self.logits, self.shift.dtype)
         on_capped = self.scale(cotangent)
-        on_temperature = None if self.temperature is None else -classes.sum(on_capped * self.finite())
+        on_temperature = None if self.temperature is None else -self.classes.sum(on_capped * self.finite())
         if self.softcap is None:
             return ScoreGradients(on_capped, on_temperature, None)
         # An excluded class has a ratio of 0, which gives the slopes of no cap at all.
         ratio = self._ratio(self.softcap)
         decay = jnp.exp(-2 * jnp.abs(ratio))
         sech_squared = 4 * decay / jnp.square(1 + decay)  # 1 - tanh² would cancel where the cap saturates.
-        on_softcap = classes.sum(on_capped * (jnp.tanh(ratio) - ratio * sech_squared))
+        on_softcap = self.classes.sum(on_capped * (jnp.tanh(ratio) - ratio * sech_squared))
         return ScoreGradients(on_capped * sech_squared, on_temperature, on_softcap)
 
     def _ratio(self, softcap: Array) -> Array:

@@ -45,7 +45,9 @@ class Constants(NamedTuple):
 
 def statistics(row: Row, axis: int, class_axes: Axes, with_aux: bool) -> tuple[Statistics, Constants]:
     """The statistics of each position's logits, for labels that are an index, a row, or absent."""
-    return rule.evaluate(functools.partial(_measure, with_aux), _pullback, row, axis, class_axes)
+    options = row.options
+    can_stream = row.targets is None and options.label_smoothing is None and options.softcap is None and not with_aux
+    return rule.evaluate(functools.partial(_measure, with_aux), _pullback, row, axis, class_axes, can_stream=can_stream)
 
 
 def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Constants]:
@@ -55,7 +57,7 @@ def _measure(with_aux: bool, classes: Classes, row: Row) -> tuple[Statistics, Co
     else:
         # A low temperature sets close logits far apart, and focal loss relies on the anchor being the likeliest class.
         largest, anchor = classes.leader(logits, exactly=options.temperature is not None or gamma is not None)
-    scores = Scores.shifted_by(largest.astype(options.dtype), logits, options.temperature, options.softcap)
+    scores = Scores.shifted_by(largest.astype(options.dtype), classes, logits, options.temperature, options.softcap)
     weightings = label_sums.weightings(row.targets, logits, options.class_weights, options)
     # The anchor's weights come from its own entries, because a CPU would write out a whole weighting to read one.
     inputs = weightings.labels, logits, options.class_weights
@@ -98,7 +100,7 @@ def _pullback(classes: Classes, row: Row, statistics: Statistics, constants: Con
     options, gamma = row.options, row.options.focal_gamma
     anchor = constants.leader if row.label is None else row.label
     assert anchor is not None
-    scores = Scores(row.predictions, constants.shift, options.temperature, options.softcap)
+    scores = Scores(classes, row.predictions, constants.shift, options.temperature, options.softcap)
 
     # The weightings are elementwise products of the labels and the class weights, so JAX derives that step.
     def weigh(labels: Array | None, class_weights: Array | None) -> PerWeighting[Array]:
@@ -120,7 +122,7 @@ def _pullback(classes: Classes, row: Row, statistics: Statistics, constants: Con
         focal=focal_slopes.map(lambda slopes: slopes.scores),
         entropy=entropy_slopes,
     )
-    gradients = scores.pullback(classes, chain(cotangents, score_slopes))
+    gradients = scores.pullback(chain(cotangents, score_slopes))
 
     def on_weighting(r: Array, on_sums: LabelSums, on_focal: FocalSums | None, slopes: FocalSlopes | None) -> Array:
         sum_slopes = label_sums.weighting_slopes(classes, scores, anchor, r)

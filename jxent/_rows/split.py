@@ -49,13 +49,8 @@ class Split(NamedTuple):
         return jnp.where(is_anchor, -self.anchor_nll(), scores - self.log_sum())
 
 
-def rest_scores(classes: Classes, scores: Scores, anchor: Array) -> Array:
-    """The scores, with one at the anchor that has no probability."""
-    return jnp.where(classes.one_hot(anchor), -FAR, scores.for_exp(backward=False))
-
-
 def measure(classes: Classes, scores: Scores, anchor: Array) -> Split:
-    return Split(scores.at(classes, anchor), log_or_far(classes.sum_exp(rest_scores(classes, scores, anchor))))
+    return Split(scores.at(anchor), log_or_far(classes.sum_exp_of_rest(scores.exact(), anchor)))
 
 
 def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Split:
@@ -65,6 +60,6 @@ def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Spl
     among themselves: ``exp(score - log_rest)``. It is 0 if the rest have no probability at all.
     """
     is_anchor = classes.one_hot(anchor)
-    among_rest = exp_of_log_prob(scores.for_exp(backward=True) - finite_or(split.log_rest, 0))
+    among_rest = exp_of_log_prob(scores.for_exp() - finite_or(split.log_rest, 0))
     of_margin = None if split.stored_margin is None else jnp.where(is_anchor, 1, -among_rest)
     return Split(is_anchor.astype(among_rest.dtype), jnp.where(is_anchor, 0, among_rest), of_margin)
