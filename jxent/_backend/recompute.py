@@ -16,6 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jxent._backend import blocks, meshes, old_jax
 from jxent._pytrees import restrict
 
+# The longest rows whose gradient XLA unrolls, if each entry takes an exponential and no extra step, one, two, and more.
+_UNROLLED = (15, 13, 8, 4)
+
 
 def widened(x: Array, dtype: np.dtype) -> Array:
     """``x`` in a ``dtype`` that is at least as wide, rounded as it would be if it were stored first.
@@ -36,6 +39,19 @@ def behind_select(x: Array) -> Array:
 def behind_barrier[T](small_arrays: T) -> T:
     """The same values, which the compiler does not recognise, so that it shares nothing computed from them."""
     return jax.tree.map(lax.optimization_barrier, small_arrays)
+
+
+def in_one_loop(gradient: Array, axis: int, extra_steps: int) -> Array:
+    """The same values. A CPU computes them in one flat loop if their rows, on the negative ``axis``, would be slow.
+
+    XLA vectorises across rows that it can unroll, and along rows of 16 or more. Those in between get neither.
+    """
+    unrolled = _UNROLLED[min(extra_steps, len(_UNROLLED) - 1)]
+    if axis != -1 or meshes.may_be_split(gradient) or gradient.shape[-1] not in range(unrolled + 1, 16):
+        return gradient
+    return lax.platform_dependent(
+        gradient, cpu=lambda x: behind_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
+    )
 
 
 def elementwise[T, R](function: Callable[[T], R], arrays: T, summed: bool) -> R:

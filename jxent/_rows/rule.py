@@ -73,6 +73,7 @@ def evaluate[S, K](
     """
     classes = Classes(row.predictions.shape[axis], class_axes)
     row, axis = _aligned(row, axis, class_axes), axis - row.predictions.ndim
+    extra_steps += _extra_steps(row)
 
     # Each of the rules below calls it, and this way it is traced once.
     @meshes.in_current_mesh
@@ -83,13 +84,15 @@ def evaluate[S, K](
 
         if not whole_rows:
             return with_reductions(classes.local, axis, row)
-        return reductions.over_rows(with_reductions, row, axis, extra_steps + _extra_steps(row), can_stream)
+        return reductions.over_rows(with_reductions, row, axis, extra_steps, can_stream)
 
     def pull(row: Row, results: tuple[S, K], cotangents: S) -> Row:
         options, results, cotangents = recompute.behind_barrier((row.options, results, cotangents))
         arguments = row._replace(options=options), *results, cotangents
         gradients = lift(functools.partial(pullback, classes), axis, *arguments)
-        return jax.tree.map(_shaped_like, row, gradients, is_leaf=is_none)
+        gradients = jax.tree.map(_shaped_like, row, gradients, is_leaf=is_none)
+        steps = extra_steps + (row.targets is not None)  # The backward pass also has to make a label row finite.
+        return gradients._replace(predictions=recompute.in_one_loop(gradients.predictions, axis, steps))
 
     def push(row: Row, results: tuple[S, K], tangents: Row) -> tuple[S, K]:
         moving = without_zeros(tangents)
