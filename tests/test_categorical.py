@@ -23,7 +23,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=12, database=Non
 @st.composite
 def problems(draw):
     positions = tuple(draw(st.lists(st.integers(1, 5), max_size=3)))
-    axis, classes = draw(st.integers(0, len(positions))), draw(st.sampled_from([2, 7, 22, 23, 123]))
+    axis, classes = draw(st.integers(0, len(positions))), draw(st.sampled_from([2, 7, 21, 22, 131]))
     shape = (*positions[:axis], classes, *positions[axis:])
     available = OPTIONS | {"class_weights": uniform(1, classes), "weights": uniform(2, *positions)}
     names = draw(st.sets(st.sampled_from(sorted(available))))

@@ -111,6 +111,20 @@ def test_every_stand_in_excludes_a_class(classes, dtype, labels):
     assert_close(grad[:, :classes], Expected(expected_grad.value, floor), max(1e-5, float(jnp.finfo(dtype).eps)))
 
 
+@crossed(classes=[*CLASSES, 123], temperature=[1.0, 0.01])
+def test_stand_ins_and_dropped_rows_beside_an_index_label(classes, temperature):
+    real, labels = normal(0, 5, classes, scale=temperature), np.array([0, 1, 2, 0, -100])
+    padded = np.concatenate([real, np.tile(np.float32([-INF, -1e9, np.finfo("f").min]), (5, 1))], 1)
+    padded[4, :3] = NAN, INF, -INF
+    ours, exact = (
+        functools.partial(module.sparse_cross_entropy, labels=labels, temperature=temperature, reduction="none")
+        for module in (jxent, reference)
+    )
+    losses, grad = losses_and_gradient(ours, padded)
+    assert_close((losses, grad[:, :classes]), expect(lambda x: (exact(x), jax.grad(lambda x: exact(x).sum())(x)), real))
+    assert (grad[:, classes:] == 0).all()
+
+
 @each("classes", CLASSES, always=[507])
 def test_label_mass_on_an_excluded_class_is_infinite(classes):
     logits = normal(0, 3, classes)
@@ -218,7 +232,7 @@ def test_more_classes_than_float32_can_count():
     assert aux.prediction == classes - 2
 
 
-@pytest.mark.parametrize("classes", [5, 123])
+@pytest.mark.parametrize("classes", [5, 123, 507])
 @pytest.mark.parametrize(("value", "dtype"), [(-1e9, "float32"), (1e6, "float32"), (-1e9, "bfloat16")])
 def test_a_row_of_equal_huge_logits_that_is_scaled_in_the_same_jit(classes, value, dtype):
     loss = jax.jit(lambda x: jxent.sparse_cross_entropy(x / 0.7, np.zeros(3, int)))

@@ -18,8 +18,8 @@ REDUCTIONS = "none", "mean"
 
 # The shape and the class axis, on both sides of each size at which a CPU evaluates a loss differently.
 SIZES = {
-    "22 classes, unrolled": ((3, 67, 22), -1),
-    "23 classes": ((3, 67, 23), -1),
+    "21 classes, unrolled": ((3, 67, 21), -1),
+    "22 classes": ((3, 67, 22), -1),
     "2**17 logits, 32 classes": ((4, 1024, 32), -1),
     "33 classes, argmax in groups": ((3, 67, 33), -1),
     "blocks of short rows": ((3, 21847, 2), -1),
@@ -28,6 +28,8 @@ SIZES = {
     "a vocabulary": ((2, 6, 34819), -1),
     "blocks of few columns": ((2, 25, 9001), 1),
     "blocks that heavy losses transpose": ((2, 11003, 13), -1),
+    "128 classes on axis 1, streamed": ((3, 128, 17), 1),
+    "4 classes, whose divergences are unrolled": ((3, 67, 4), -1),
 }
 BINARY_SIZES = {"2**17": (4, 2**15), "2**17 + 1": (3, 43691), "blocks in each example": (2, 3, 50021)}
 

@@ -80,6 +80,7 @@ def elementwise[T, R](function: Callable[[T], R], arrays: T, summed: bool) -> R:
         return jax.jvp(*restrict(again, arrays, moving), restrict(again, tangents, moving)[1])[1]
 
     def value(arrays: T) -> R:
-        return blocks.total(function, arrays) if summed else function(arrays)
+        # The select keeps the terms' products from XLA's reduction library, which is slow at them.
+        return blocks.total(lambda x: jax.tree.map(behind_select, function(x)), arrays) if summed else function(arrays)
 
     return old_jax.with_jvp(value, push)(arrays)
