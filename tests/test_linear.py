@@ -37,7 +37,8 @@ def test_every_option_and_gradient(reduction, route):
 @pytest.mark.parametrize(("positions", "features"), [(600, 601), (601, 601)])
 def test_any_number_of_kept_positions_without_retracing(positions, features):
     head = normal(0, positions, features), normal(1, features, 31, scale=features**-0.5), normal(3, 31)
-    labels = indices(2, 31, positions)
+    # On this grid the logits are exact, in whatever order a CPU's matmul adds 601 products.
+    head, labels = tuple(np.round(x * 2**8) / 2**8 for x in head), indices(2, 31, positions)
 
     def step(module):
         def loss(head, labels):
