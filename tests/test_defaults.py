@@ -61,6 +61,15 @@ def test_export_with_a_symbolic_batch(name):
     assert_close(actual, expect(jax.value_and_grad(loss.definition), *inputs))
 
 
+def test_export_with_a_symbolic_number_of_classes():
+    def step(module):
+        return jax.value_and_grad(lambda x: module.sparse_cross_entropy(x, np.array([0, 1, -100, 2])))
+
+    exported = jax.export.export(jax.jit(step(jxent)))(*jax.export.symbolic_args_specs([normal(0, 4, 3)], "4, k"))
+    for logits in (normal(0, 4, 3), normal(1, 4, 131)):
+        assert_close(exported.call(logits), in_float64(step(reference), logits))
+
+
 def test_export_of_entropy_and_aux_with_symbolic_positions():
     def evaluate(module, logits, labels):
         return module.entropy(logits), module.sparse_cross_entropy(logits, labels, return_aux=True)
@@ -361,6 +370,12 @@ def test_debug_nans_and_debug_infs_stop_only_at_the_users_own_mistake(name):
         assert np.isfinite(_training_step(name)(np.float32(1))[0])
         with pytest.raises(FloatingPointError, match=r"invalid value \(nan\) encountered in log"):
             _training_step(name)(np.float32(-1))
+
+
+def test_debug_infs_is_quiet_when_a_temperature_divides_the_lowest_float():
+    logits = jnp.float32([0, 1, np.finfo("f").min])
+    with jax.disable_jit(), jax.debug_infs(True):
+        assert_close(jxent.sparse_cross_entropy(logits, 0, temperature=0.5), np.log1p(np.exp(2)))
 
 
 @each("name", LOSSES, always=["sparse", "binary_log"])

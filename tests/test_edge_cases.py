@@ -13,7 +13,7 @@ from tests.edge_cases import CASES, INF, NAN
 from tests.reference import normal
 from tests.tiers import crossed, each
 
-CLASSES = 3, 507  # Short and long class axes are reduced differently.
+CLASSES = 3, 507  # Short class axes are unrolled, and long ones are streamed or summed in blocks.
 SIZES = pytest.mark.parametrize("classes", CLASSES)
 BY_NAME = {case.name: case for case in CASES}
 

@@ -28,7 +28,6 @@ SIZES = {
     "a vocabulary": ((2, 6, 34819), -1),
     "blocks of few columns": ((2, 25, 9001), 1),
     "blocks that heavy losses transpose": ((2, 11003, 13), -1),
-    "128 classes on axis 1, streamed": ((3, 128, 17), 1),
     "4 classes, whose divergences are unrolled": ((3, 67, 4), -1),
 }
 BINARY_SIZES = {"2**17": (4, 2**15), "2**17 + 1": (3, 43691), "blocks in each example": (2, 3, 50021)}
@@ -124,6 +123,17 @@ def test_every_loss_inside_vmap_and_scan(kind, context, maker, reduction):
 )
 def test_both_sides_of_every_size(size, kind, maker, context, reduction):
     check(kind, *SIZES[size], maker=maker, context=context, reduction=reduction)
+
+
+@pytest.mark.parametrize(
+    ("shape", "maker", "context"),
+    [
+        case(shape, rotated(MAKERS, i), rotated(["grad", "vmap", "scan"], i), always=i % 2)
+        for i, shape in enumerate([(2, 127, 1), (2, 128, 1), (2, 131, 15), (2, 131, 16), (5, 32769, 1), (5, 32768, 1)])
+    ],
+)
+def test_both_sides_of_the_sizes_that_are_streamed(shape, maker, context):
+    check("sparse", (3, *shape), 2, maker=maker, context=context)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """On a CPU, evaluate a large array one block at a time.
 
-XLA's CPU back end writes out the terms of a long sum before it adds them. For a whole array that is a temporary of the
-logits' size, and five times slower. A block's terms stay in the cache, and all the sums share one read of the inputs.
+If the terms of a long sum hold a comparison, XLA's CPU back end writes them out before it adds them. For a whole array
+that is a temporary of the logits' size, and five times slower. A block's terms stay in the cache, and all the sums
+share one read of the inputs.
 
 The arrays of one call have the same rank, and broadcast against each other.
 """
@@ -155,14 +156,6 @@ def _block(cuts: list[_Cut], starts: list[Array], x: Array) -> Array:
     """An axis of size 1 is shared by all blocks, as the slice clamps its start to 0."""
     sizes = _along(cuts, [min(cut.size, x.shape[cut.axis]) for cut in cuts], x.shape)
     return lax.dynamic_slice(x, _along(cuts, starts, [np.int32(0)] * x.ndim), sizes, allow_negative_indices=False)
-
-
-def widened_by_bits(x: Array) -> Array:
-    """bfloat16 as float32. With ``astype`` XLA may skip the caller's rounding, or fail to unroll the loop."""
-    if x.dtype != jnp.bfloat16:
-        return x
-    upper_half = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16
-    return lax.bitcast_convert_type(upper_half, jnp.float32)
 
 
 def apart[R](function: Callable[..., R], *arguments: Any) -> R:

@@ -31,6 +31,14 @@ def widened(x: Array, dtype: np.dtype) -> Array:
     return lax.reduce_precision(x.astype(dtype), 8, stored.nmant) if stored.bits == 16 else x.astype(dtype)
 
 
+def widened_by_bits(x: Array) -> Array:
+    """bfloat16 as float32. With ``astype`` XLA may skip the caller's rounding, or fail to unroll the loop."""
+    if x.dtype != jnp.bfloat16:
+        return x
+    upper_half = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.uint32) << 16
+    return lax.bitcast_convert_type(upper_half, jnp.float32)
+
+
 def behind_select(x: Array) -> Array:
     """The same values. Arithmetic cannot be merged across the select, which costs no memory."""
     return lax.select(x != x, -x, x)
@@ -44,13 +52,14 @@ def behind_barrier[T](small_arrays: T) -> T:
 def in_one_loop(gradient: Array, axis: int, extra_steps: int) -> Array:
     """The same values. A CPU computes them in one flat loop if their rows, on the negative ``axis``, would be slow.
 
-    XLA vectorises across rows that it can unroll, and along rows of 16 or more. Those in between get neither.
+    XLA vectorises across rows that it can unroll, and along rows of 16 or more. Those in between get neither. The price
+    is that the gradient is stored, even if the caller goes on to scale it.
     """
     unrolled = _UNROLLED[min(extra_steps, len(_UNROLLED) - 1)]
     if axis != -1 or meshes.may_be_split(gradient) or gradient.shape[-1] not in range(unrolled + 1, 16):
         return gradient
     return lax.platform_dependent(
-        gradient, cpu=lambda x: behind_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
+        gradient, cpu=lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
     )
 
 

@@ -44,7 +44,7 @@ class Reductions:
         """One entry of ``row``. A masked sum suits a split row, and on an accelerator a short one."""
         if meshes.may_be_split(row):
             return by_masked_sum()
-        if jax.export.is_symbolic_dim(len(row)) or len(row) > _SHORT[0]:
+        if jax.export.is_symbolic_dim(row.shape[0]) or len(row) > _SHORT[0]:
             return by_gather()
         return lax.platform_dependent(cpu=by_gather, default=by_masked_sum)
 
@@ -75,7 +75,7 @@ class _ShortOnCpu(Reductions):
 
 class _LongOnCpu(Reductions):
     def sum(self, terms: Array) -> Array:
-        """XLA hands a sum to a library, with the arithmetic before it. For a product that can be ten times slower."""
+        """XLA hands a sum to a library, with the arithmetic before it. It is slower at most products."""
         return recompute.behind_select(terms).sum(0, terms.dtype, keepdims=True)
 
     def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
@@ -125,7 +125,7 @@ def one_hot(index: Array, size: int) -> Array:
 
 def exp_of_rest(row: Array, index: Array) -> Array:
     """``exp(row)``, with 0 at ``index``."""
-    return jnp.exp(jnp.where(one_hot(index, len(row)), -1e15, row))
+    return jnp.exp(jnp.where(one_hot(index, row.shape[0]), jnp.finfo(row.dtype).min, row))
 
 
 def over_rows[T, R](
@@ -141,7 +141,7 @@ def over_rows[T, R](
         return plain(arrays)
 
     def short(arrays: T) -> R:
-        return function(_ShortOnCpu(), axis, jax.tree.map(blocks.widened_by_bits, arrays))
+        return function(_ShortOnCpu(), axis, jax.tree.map(recompute.widened_by_bits, arrays))
 
     def transposed(arrays: T) -> R:
         """With the classes before the positions, the terms are vectorised along the positions."""
@@ -172,7 +172,7 @@ def _streams_well(rows: Array, axis: int) -> bool:
 
 def _is_awkward(shape: blocks.Shape, axis: int) -> bool:
     """Whether the classes are a last axis that is too short to vectorise along, while the axis before it is not."""
-    # A symbolic shape cannot be cut into blocks, so its transpose could have too many columns.
+    # A symbolic shape cannot be cut into blocks, so its transpose would be a whole copy.
     if axis != -1 or len(shape) == 1 or jax.export.is_symbolic_dim(math.prod(shape)):
         return False
     return 9 <= shape[-1] <= 15 and shape[-2] >= _FEWEST_COLUMNS

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jxent._backend import meshes
 from jxent._backend.meshes import Axes
-from jxent._backend.reductions import Reductions, one_hot
+from jxent._backend.reductions import Reductions, exp_of_rest, one_hot
 
 
 def lift[T](function: Callable[..., T], axis: int, *arguments: Any) -> T:
@@ -46,6 +46,10 @@ class Classes:
 
     def sum(self, terms: Array) -> Array:
         return meshes.sum_over(self.names, self.local.sum(terms))
+
+    def exp_of_rest(self, row: Array, index: Array) -> Array:
+        """``exp(row)``, with 0 at the class ``index``."""
+        return exp_of_rest(row, self.local_index(index))
 
     def sum_exp_of_rest(self, row: Array, index: Array) -> Array:
         """``Σ exp(row)`` over every class but ``index``. The row must be shifted so that no term overflows."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jxent._backend.reductions import exp_of_rest
 from jxent._rows import split
 from jxent._rows.arithmetic import finite_or
 from jxent._rows.classes import Classes
@@ -24,9 +23,9 @@ class EntropyParts(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, prediction: Array) -> EntropyParts:
-    total = classes.sum_exp_of_rest(scores.exact(), prediction)  # XLA shares it with the split below.
+    total = classes.sum_exp_of_rest(scores.for_exp(backward=False), prediction)  # XLA shares it with the split below.
     again = scores.unshared()
-    weighted = classes.sum(exp_of_rest(again.exact(), classes.local_index(prediction)) * again.floored())
+    weighted = classes.sum(classes.exp_of_rest(again.for_exp(backward=False), prediction) * again.floored())
     return EntropyParts(split.measure(classes, scores, prediction), weighted / jnp.where(total == 0, 1, total))
 
 

@@ -69,7 +69,7 @@ def evaluate[S, K](
 
     ``whole_rows`` is False for a ``measure`` that reads only one entry of a row, and so needs no fast reductions.
     ``extra_steps`` says how much dearer its terms are than the inputs suggest, which decides the form of its sums.
-    ``can_stream`` says that it reads whole rows only for their maximum and for one ``Split`` with no softcap.
+    ``can_stream`` says that it reads whole rows only for their maximum and for one ``Split`` of the bare logits.
     """
     classes = Classes(row.predictions.shape[axis], class_axes)
     row, axis = _aligned(row, axis, class_axes), axis - row.predictions.ndim

@@ -63,12 +63,8 @@ class Scores(NamedTuple):
     def scale(self, value: Array) -> Array:
         return value if self.temperature is None else value * (1 / self.temperature)
 
-    def exact(self) -> Array:
-        """The scores for an exponential in a forward pass. They may be -inf or NaN."""
-        return self.scale(self.gaps())
-
     def floored(self) -> Array:
-        """The scores for a product in a forward pass. The floor keeps 0 · score finite."""
+        """The scores for a forward pass. The floor keeps 0 · score finite, and lets a NaN through."""
         gaps = self.gaps()
         return self.scale(jnp.where(gaps < -FAR, -FAR, gaps))
 
@@ -76,9 +72,9 @@ class Scores(NamedTuple):
         """The scores for a backward pass, which must be finite even in a dropped row that holds NaN."""
         return self.scale(finite_or(self.gaps(), -FAR))
 
-    def for_exp(self) -> Array:
-        """The scores for an exponential in a backward pass. Only a temperature's gradient needs them finite."""
-        return self.gaps() if self.temperature is None else self.finite()
+    def for_exp(self, *, backward: bool) -> Array:
+        """The scores for a plain exponential, which needs no floor unless a temperature multiplies them first."""
+        return self.gaps() if self.temperature is None else self.finite() if backward else self.floored()
 
     def at(self, index: Array) -> Array:
         """The score of one class, with no floor."""

@@ -45,8 +45,8 @@ class Constants(NamedTuple):
 
 def statistics(row: Row, axis: int, class_axes: Axes, with_aux: bool) -> tuple[Statistics, Constants]:
     """The statistics of each position's logits, for labels that are an index, a row, or absent."""
-    options = row.options
-    can_stream = row.targets is None and options.label_smoothing is None and options.softcap is None and not with_aux
+    extras = row.targets, row.options.label_smoothing, row.options.temperature, row.options.softcap
+    can_stream = not with_aux and all(extra is None for extra in extras)
     return rule.evaluate(functools.partial(_measure, with_aux), _pullback, row, axis, class_axes, can_stream=can_stream)
 
 

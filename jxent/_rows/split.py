@@ -50,7 +50,8 @@ class Split(NamedTuple):
 
 
 def measure(classes: Classes, scores: Scores, anchor: Array) -> Split:
-    return Split(scores.at(anchor), log_or_far(classes.sum_exp_of_rest(scores.exact(), anchor)))
+    rest = classes.sum_exp_of_rest(scores.for_exp(backward=False), anchor)
+    return Split(scores.at(anchor), log_or_far(rest))
 
 
 def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Split:
@@ -60,6 +61,6 @@ def slopes(classes: Classes, scores: Scores, anchor: Array, split: Split) -> Spl
     among themselves: ``exp(score - log_rest)``. It is 0 if the rest have no probability at all.
     """
     is_anchor = classes.one_hot(anchor)
-    among_rest = exp_of_log_prob(scores.for_exp() - finite_or(split.log_rest, 0))
+    among_rest = exp_of_log_prob(scores.for_exp(backward=True) - finite_or(split.log_rest, 0))
     of_margin = None if split.stored_margin is None else jnp.where(is_anchor, 1, -among_rest)
     return Split(is_anchor.astype(among_rest.dtype), jnp.where(is_anchor, 0, among_rest), of_margin)

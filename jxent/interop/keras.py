@@ -1,4 +1,4 @@
-"""Keras's cross-entropy losses, computed by jxent. Needs Keras 3 on its JAX back end.
+"""Keras's cross-entropy losses, computed by jxent. Needs Keras 3.16 or later, on its JAX back end.
 
 Import this module before loading a model that was compiled with one of them.
 """
