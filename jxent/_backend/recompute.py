@@ -52,11 +52,15 @@ def behind_barrier[T](small_arrays: T) -> T:
 def in_one_loop(gradient: Array, axis: int, extra_steps: int) -> Array:
     """The same values. A CPU computes them in one flat loop if their rows, on the negative ``axis``, would be slow.
 
-    XLA vectorises across rows that it can unroll, and along rows of 16 or more. Those in between get neither. The price
-    is that the gradient is stored, even if the caller goes on to scale it.
+    The price is that the gradient is stored, even if the caller goes on to scale it.
     """
-    unrolled = _UNROLLED[min(extra_steps, len(_UNROLLED) - 1)]
-    if axis != -1 or meshes.may_be_split(gradient) or gradient.shape[-1] not in range(unrolled + 1, 16):
+    size, length = gradient.size, gradient.shape[-1]
+    if axis != -1 or meshes.may_be_split(gradient) or jax.export.is_symbolic_dim(size) or length > 16:
+        return gradient
+    # XLA vectorises along rows of 16 or more, and across rows that it can unroll and its threads can share evenly.
+    is_rolled = _UNROLLED[min(extra_steps, len(_UNROLLED) - 1)] < length < 16
+    is_even_only_if_flat = size >= 2**17 and size % 2 == 0 and size // length % 2 == 1
+    if not (is_rolled or is_even_only_if_flat):
         return gradient
     return lax.platform_dependent(
         gradient, cpu=lambda x: lax.optimization_barrier(x.ravel()).reshape(x.shape), default=lambda x: x
