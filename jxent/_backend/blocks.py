@@ -23,7 +23,7 @@ from jxent._backend import meshes
 type Shape = tuple[int, ...]
 
 # Elements in a block. A smaller one is not shared among threads, and a larger one leaves the cache.
-_SMALLEST, _LARGEST = 2**17, 2**19
+SMALLEST, _LARGEST = 2**17, 2**19
 _MOST_COLUMNS = 2**13  # A sum over a middle axis is slower if many more elements follow it.
 
 
@@ -136,7 +136,7 @@ def _cuts(shape: Shape, largest: int, whole_axis: int | None = None) -> list[_Cu
     """Cut the leading axes, one after another, until a block is small enough."""
     elements, cuts = math.prod(shape), []
     # Threads would share a single row unevenly, so a block has at least two.
-    limit = max(min(max(elements // 16, _SMALLEST), largest), 2 * shape[whole_axis] if whole_axis else 0)
+    limit = max(min(max(elements // 16, SMALLEST), largest), 2 * shape[whole_axis] if whole_axis else 0)
     for axis in range(-len(shape), 0):
         if elements > limit and shape[axis] > 1 and axis != whole_axis:
             size = max(1, limit * shape[axis] // elements)

@@ -52,14 +52,15 @@ def behind_barrier[T](small_arrays: T) -> T:
 def in_one_loop(gradient: Array, axis: int, extra_steps: int) -> Array:
     """The same values. A CPU computes them in one flat loop if their rows, on the negative ``axis``, would be slow.
 
-    The price is that the gradient is stored, even if the caller goes on to scale it.
+    ``extra_steps`` is about how much more than an exponential each entry takes. The price of a flat loop is that the
+    gradient is stored, even if the caller goes on to scale it.
     """
     size, length = gradient.size, gradient.shape[-1]
     if axis != -1 or meshes.may_be_split(gradient) or jax.export.is_symbolic_dim(size) or length > 16:
         return gradient
     # XLA vectorises along rows of 16 or more, and across rows that it can unroll and its threads can share evenly.
     is_rolled = _UNROLLED[min(extra_steps, len(_UNROLLED) - 1)] < length < 16
-    is_even_only_if_flat = size >= 2**17 and size % 2 == 0 and size // length % 2 == 1
+    is_even_only_if_flat = size >= blocks.SMALLEST and size % 2 == 0 and size // length % 2 == 1
     if not (is_rolled or is_even_only_if_flat):
         return gradient
     return lax.platform_dependent(
